@@ -1,0 +1,1 @@
+"""The bundled recipes: short scripts, each with a `build(cfg)`, that `tunekit cp` hands to users."""

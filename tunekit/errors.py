@@ -1,0 +1,16 @@
+"""The one exception for mistakes that the user can fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A fault in a config, a file or a command. The message names the cause and the fix."""
+
+
+def suggest(name: object, valid: Iterable[str]) -> str:
+    """A sentence that points from a misspelt name to the nearest valid one."""
+    options = sorted(valid)
+    if close := difflib.get_close_matches(str(name).lower(), options, n=1, cutoff=0.6):
+        return f"Did you mean '{close[0]}'?"
+    return f"Choose from: {', '.join(options)}." if options else "There is nothing to choose from."
