@@ -1,0 +1,94 @@
+"""Finds the files that paths, globs and folders stand for."""
+
+import difflib
+import glob
+import os
+import re
+from pathlib import Path
+
+from tunekit.errors import UserError, suggest
+from tunekit.text import read_json
+
+DataFiles = str | list[str] | dict[str, str | list[str]]
+
+FORMATS = {
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], "json"),
+    **dict.fromkeys([".csv", ".tsv"], "csv"),
+    **dict.fromkeys([".arrow", ".feather"], "arrow"),
+    ".parquet": "parquet",
+    ".txt": "text",
+}
+_NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|_success)(\.\w+)?", re.IGNORECASE)
+_SPLIT_WORDS = {
+    "train": {"train", "training"},
+    "validation": {"validation", "valid", "val", "dev"},
+    "test": {"test", "testing", "eval", "evaluation"},
+}
+
+
+def find_files(base: Path, data_files: DataFiles, split: str) -> list[Path]:
+    """The files of one split, in order. Relative paths start at `base`."""
+    if isinstance(data_files, dict):
+        if split not in data_files:
+            raise UserError(f"dataset.split: dataset.data_files has no split '{split}'. {suggest(split, data_files)}")
+        data_files, split = data_files[split], "train"  # whatever the mapping names is the split
+    entries = data_files if isinstance(data_files, list) else [data_files]
+    if not entries or not all(entries):
+        raise UserError("dataset.data_files is empty. Set it to a file, a folder, a glob or a list of them.")
+    files = []
+    for entry in entries:
+        if "://" in entry:
+            raise UserError(f"dataset.data_files: {entry} is a URL. Download the file and give its path.")
+        path = base / os.path.expanduser(entry)
+        if os.path.isdir(path):
+            files += _in_folder(path, split)
+        else:
+            files += _in_split(path, [path] if os.path.exists(path) else _matches(path), split)
+    return files
+
+
+def _matches(pattern: Path) -> list[Path]:
+    # Brackets are more often part of a folder's name than a character class, so they are tried as such first.
+    found = glob.glob(str(pattern).replace("[", "[[]"), recursive=True) or glob.glob(str(pattern), recursive=True)
+    if files := sorted(path for path in map(Path, found) if path.is_file() and not _NOT_DATA.fullmatch(path.name)):
+        return files
+    siblings = {path.name.lower(): path for path in map(Path, glob.glob(glob.escape(str(pattern.parent)) + "/*"))}
+    if nearest := difflib.get_close_matches(pattern.name.lower(), siblings, n=1):
+        raise UserError(f"No data file matches {pattern}. Did you mean '{siblings[nearest[0]]}'?")
+    raise UserError(f"No data file matches {pattern}. Check the path; a relative one starts at {Path.cwd()}.")
+
+
+def _in_folder(folder: Path, split: str) -> list[Path]:
+    # The first two cases are what save_to_disk writes for several splits, and for one.
+    if os.path.isfile(folder / "dataset_dict.json"):
+        splits = read_json(folder / "dataset_dict.json").get("splits", [])
+        if split not in splits:
+            raise UserError(f"dataset.split: {folder} has no split '{split}'. {suggest(split, splits)}")
+        return _in_folder(folder / split, "train")
+    if os.path.isfile(folder / "state.json") and (shards := read_json(folder / "state.json").get("_data_files")):
+        return _in_split(folder, [folder / shard["filename"] for shard in shards], split)
+
+    visible = sorted(folder / name for name in glob.glob("**", root_dir=folder, recursive=True))
+    files = [path for path in visible if path.is_file() and not _NOT_DATA.fullmatch(path.name)]
+    files = [path for path in files if path.suffix.lower() in FORMATS] or files
+    if not files:
+        raise UserError(f"The folder {folder} has no data files. Add some, or correct the path.")
+    wanted = next((words for words in _SPLIT_WORDS.values() if split in words), {split.lower()})
+    named = _named(folder, files, wanted)
+    has_held_out = _named(folder, files, _SPLIT_WORDS["validation"] | _SPLIT_WORDS["test"])
+    return named if named and (split != "train" or has_held_out) else _in_split(folder, files, split)
+
+
+def _named(folder: Path, files: list[Path], words: set[str]) -> list[Path]:
+    word = re.compile(rf"(?<![a-z])({'|'.join(map(re.escape, words))})(?![a-z])", re.IGNORECASE)
+    return [path for path in files if word.search(str(path.relative_to(folder)))]
+
+
+def _in_split(place: Path, files: list[Path], split: str) -> list[Path]:
+    """Files that are not divided into splits are all `train`."""
+    if split != "train":
+        raise UserError(
+            f"dataset.split is '{split}', but {place} has only the split 'train'. "
+            f"Use that, or give dataset.data_files as a mapping: {{{split}: FILE}}."
+        )
+    return files
