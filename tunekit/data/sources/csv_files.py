@@ -4,6 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from statistics import mode
@@ -13,7 +14,7 @@ from tunekit.errors import UserError
 from tunekit.text import open_text
 
 _DELIMITERS = ",;\t|"
-_SAMPLE_LINES = 200
+_SAMPLE_LINES = 1000
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)  # Excel's way to name the delimiter
 _QUOTING = 'Put quotes around a cell that holds the delimiter, a quote or a line break, and write " in it as "".'
 
@@ -25,7 +26,9 @@ def read_csv_file(path: Path, delimiter: str | None) -> Iterator[Record]:
         if head and (declared := _SEP_LINE.fullmatch(head[0])):
             head[0], delimiter = "\n", delimiter or declared[1]
         delimiter = delimiter or _find_delimiter(path, head)
-        rows = islice(_numbered_rows(path, chain(head, file), delimiter), _header_index(_sample(head, delimiter)), None)
+        start = _header_index(_sample(head, delimiter))
+        spaced = _is_spaced(_sample(head, delimiter, spaced=False)[start:])
+        rows = islice(_numbered_rows(path, chain(head, file), delimiter, spaced), start, None)
         filled_rows = ((line, cells) for line, cells in rows if _width(cells))
         if header := next(filled_rows, None):
             names = _column_names(path, *header)
@@ -33,8 +36,8 @@ def read_csv_file(path: Path, delimiter: str | None) -> Iterator[Record]:
                 yield _record(str(path), line, names, cells)
 
 
-def _numbered_rows(path: Path, lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+def _numbered_rows(path: Path, lines: Iterator[str], delimiter: str, spaced: bool) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = 1
     try:
         for cells in reader:
@@ -48,13 +51,16 @@ def _numbered_rows(path: Path, lines: Iterator[str], delimiter: str) -> Iterator
         raise UserError(f"{path}, line {line}: {cause}. {_QUOTING}") from None
 
 
-def _sample(head: list[str], delimiter: str) -> list[list[str]]:
+def _sample(head: list[str], delimiter: str, spaced: bool = True) -> list[list[str]]:
     rows: list[list[str]] = []
-    try:
-        rows.extend(csv.reader(head, delimiter=delimiter))
-    except csv.Error:
-        return rows  # the real pass reports it, with the line
+    with suppress(csv.Error):  # the real pass reports it, with the line
+        rows.extend(csv.reader(head, delimiter=delimiter, skipinitialspace=spaced))
     return rows
+
+
+def _is_spaced(table: list[list[str]]) -> bool:
+    """Whether the file is typed as `a, b`, so that the space belongs to the delimiter and not to the cell."""
+    return all(len(cells) > 1 and cells[1].startswith(" ") for cells in islice(filter(_width, table), 2))
 
 
 def _width(cells: list[str]) -> int:
@@ -69,8 +75,10 @@ def _header_index(rows: list[list[str]]) -> int:
     """Where the table starts. A title has one cell, or is narrower than the table and set off by a blank row."""
     usual_width = mode([_width(cells) for cells in rows if _width(cells)][::-1] or [0])
     for index, (cells, after) in enumerate(zip(rows, [*rows[1:], []], strict=False)):
-        is_title = _width(cells) < usual_width and (_width(cells) < 2 or not _width(after))
-        if _width(cells) and not is_title:
+        filled = [cell.strip().lower() for cell in cells if cell.strip()]
+        is_title = _width(cells) < usual_width and (len(filled) == 1 or not _width(after))
+        # Unquoted commas in a one-column file must not turn its header into a title.
+        if filled == ["text"] or (filled and not is_title):
             return index
     return 0
 
