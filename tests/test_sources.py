@@ -194,6 +194,10 @@ def test_csv_rows_that_do_not_fit_the_header_are_problems():
     assert records[3].row == {"a": "1", "b": ""}
 
 
+def test_csv_typed_with_spaces_except_before_quotes():
+    assert rows(write("a.csv", 'a, b, c\n1,"x, y", z\n')) == [{"a": "1", "b": "x, y", "c": "z"}]
+
+
 def test_csv_of_one_column():
     assert texts(write("a.csv", 'text\n"a, b"\nc; d\ne; f\n')) == ["a, b", "c; d", "e; f"]
     assert all("Put quotes" in record.problem for record in read(write("a.csv", "text\na, b\nc, d\n")))

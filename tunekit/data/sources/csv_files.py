@@ -60,7 +60,8 @@ def _sample(head: list[str], delimiter: str, spaced: bool = True) -> list[list[s
 
 def _is_spaced(table: list[list[str]]) -> bool:
     """Whether the file is typed as `a, b`, so that the space belongs to the delimiter and not to the cell."""
-    return all(len(cells) > 1 and cells[1].startswith(" ") for cells in islice(filter(_width, table), 2))
+    header_and_first_row = islice(filter(_width, table), 2)
+    return all(any(cell.startswith(" ") for cell in cells[1:]) for cells in header_and_first_row)
 
 
 def _width(cells: list[str]) -> int:
