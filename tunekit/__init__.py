@@ -1,0 +1,36 @@
+"""Fine-tuning for Qwen and Llama models. The public names are imported on first use, so the command starts fast."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tunekit.batch import Batch, Example, TokenSequence
+    from tunekit.config import Config, instantiate
+    from tunekit.errors import UserError
+    from tunekit.launch import load_config
+    from tunekit.plan import Plan
+    from tunekit.training import Trainer
+
+__all__ = ["Batch", "Config", "Example", "Plan", "TokenSequence", "Trainer", "UserError", "instantiate", "load_config"]
+
+_HOMES = {
+    "Batch": "batch",
+    "Config": "config",
+    "Example": "batch",
+    "Plan": "plan",
+    "TokenSequence": "batch",
+    "Trainer": "training",
+    "UserError": "errors",
+    "instantiate": "config",
+    "load_config": "launch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tunekit' has no attribute {name!r}")
+    return getattr(import_module(f"tunekit.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,5 @@
+"""Reads and writes Hugging Face and PEFT files."""
+
+from tunekit.checkpoint.huggingface import HFCheckpointer
+
+__all__ = ["HFCheckpointer"]

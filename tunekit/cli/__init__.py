@@ -1,0 +1,32 @@
+"""The `tunekit` command. Each command imports what it needs when it runs, so that the light ones answer at once."""
+
+import sys
+from typing import Any
+
+import click
+
+from tunekit.cli import files, runs
+from tunekit.errors import UserError
+
+__all__ = ["main"]
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except UserError as error:
+            from tunekit.terminal import printable
+
+            click.echo(f"Error: {printable(str(error))}", err=True)
+            sys.exit(2)
+
+
+@click.group("tunekit", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="tunekit")
+def main() -> None:
+    """Fine-tune Qwen and Llama models from a YAML config."""
+
+
+for command in (runs.run, runs.check, runs.validate, files.ls, files.cp, files.cat, files.download):
+    main.add_command(command)

@@ -1,0 +1,3 @@
+"""Other systems' configs in, native configs out."""
+
+__all__: list[str] = []

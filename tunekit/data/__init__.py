@@ -1,0 +1,8 @@
+"""From files to conversations to token examples to steps."""
+
+from tunekit.data.chat_data import chat_dataset
+from tunekit.data.loader import Loader
+from tunekit.data.split import hold_out
+from tunekit.data.tokenizer import chat_tokenizer
+
+__all__ = ["Loader", "chat_dataset", "chat_tokenizer", "hold_out"]

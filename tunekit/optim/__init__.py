@@ -1,0 +1,5 @@
+"""Learning-rate schedules."""
+
+from tunekit.optim.schedules import cosine_with_warmup
+
+__all__ = ["cosine_with_warmup"]

@@ -1,0 +1,54 @@
+# Every top-level key, with the value it has when a config leaves it out.
+
+config_version: 1
+base_model: null                  # hub id or folder; components refer to it as ${base_model}
+output_dir: ${numbered:runs/run}  # ${numbered:DIR} is the next free folder of DIR/001, DIR/002, ...
+
+# Components that every config names
+model: null
+tokenizer: null
+checkpointer: null
+dataset: null                     # one component, or a list to mix
+optimizer: null
+
+loss:
+  _component_: tunekit.losses.ChunkedCrossEntropy
+lr_scheduler: null                # null keeps the rate constant
+clip_grad_norm: null              # the largest gradient norm; null does not clip
+
+# Length and order
+epochs: 1
+max_steps: null                   # optimizer steps in all; overrides epochs
+max_steps_per_epoch: null
+batch_size: 2
+gradient_accumulation_steps: 8
+global_batch_size: null           # examples in a step; null is batch_size x gradient_accumulation_steps
+shuffle: true
+seed: null                        # null draws one, which the run's config.yaml records
+start_date: null                  # the date that chat templates print, as 2026-01-31; null is today
+
+# Validation
+val_fraction: 0                   # share of dataset held out, chosen by a hash of each row
+dataset_val: null                 # a dataset to validate on, in place of val_fraction
+run_val_every_n_steps: null       # null measures before the first step and after each epoch
+
+# Device and cost
+device: auto                      # cpu, cuda, cuda:N, mps or auto
+dtype: bf16                       # of the frozen weights: bf16 or fp32. Adapters are always fp32
+compile: false                    # torch.compile each layer; on a CPU it needs a C++ compiler
+enable_activation_checkpointing: null  # true recomputes whole layers, false nothing; plan.recompute wins
+enable_activation_offloading: false    # on CUDA, keep activations in the host's memory
+plan:                             # how a step is computed, never what it computes
+  microbatch_tokens: null         # tokens in one forward and backward pass; null chooses
+  share_prefixes: true            # compute tokens that a step's sequences share once
+  recompute: null                 # redone in backward to save memory: none, product, attention, layer; null chooses
+
+# Output
+save_adapter_weights_only: false  # true leaves out the merged model/
+metric_logger: null               # beside metrics.jsonl: tunekit.training.WandBLogger, TensorBoardLogger, or a list
+log_every_n_steps: 1              # for the terminal and metric_logger; metrics.jsonl has every step
+log_peak_memory_stats: false      # adds peak_memory_bytes to the metrics
+hooks: []                         # further components to call during training
+profiler:
+  _component_: tunekit.training.Profiler
+  enabled: false

@@ -1,0 +1,40 @@
+"""Finds the recipes, configs and sample data that ship with tunekit."""
+
+from pathlib import Path
+
+from tunekit import configs, recipes
+from tunekit.errors import UserError, suggest
+
+CONFIGS = Path(configs.__file__).parent
+RECIPES = Path(recipes.__file__).parent
+DEFAULTS = CONFIGS / "defaults.yaml"
+SAMPLES = CONFIGS / "samples"
+
+RECIPE_ALIASES = {"lora_finetune_single_device": "lora_single_device"}  # torchtune's names
+
+
+def recipe_files() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(RECIPES.glob("[!_]*.py"))}
+
+
+def config_files() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(CONFIGS.glob("*.yaml"))}
+
+
+def find_recipe(name: str) -> Path:
+    return _find(RECIPE_ALIASES.get(name, name), ".py", "recipe", recipe_files())
+
+
+def find_config(name: str) -> Path:
+    return _find(name, ".yaml", "config", config_files())
+
+
+def _find(name: str, suffix: str, kind: str, bundled: dict[str, Path]) -> Path:
+    """A file of the user's wins over a bundled one of the same name."""
+    for path in (Path(name).expanduser(), Path(name + suffix).expanduser()):
+        if path.is_file():
+            return path
+    stem = name.removesuffix(suffix)
+    if stem not in bundled:
+        raise UserError(f"There is no file or bundled {kind} named '{name}'. {suggest(stem, bundled)}")
+    return bundled[stem]

@@ -1,0 +1,87 @@
+"""Commands that list, show and fetch files."""
+
+import shutil
+from pathlib import Path
+
+import click
+
+from tunekit import bundled
+from tunekit.errors import UserError, suggest
+from tunekit.text import read_text
+
+
+@click.command()
+def ls() -> None:
+    """List the bundled recipes and configs."""
+    for title, paths in (("RECIPES", bundled.recipe_files()), ("CONFIGS", bundled.config_files())):
+        click.echo(title)
+        for name, path in paths.items():
+            summary = read_text(path).partition("\n")[0].strip('#" ')
+            click.echo(f"  {name:<22}{summary}")
+
+
+@click.command()
+@click.argument("name")
+@click.argument("destination")
+@click.option("-n", "--no-clobber", is_flag=True, help="Succeed, and copy nothing, if the destination exists.")
+@click.option("-f", "--force", is_flag=True, help="Replace the destination if it exists.")
+@click.option("--make-parents", is_flag=True, help="Create the destination's folder.")
+def cp(name: str, destination: str, no_clobber: bool, force: bool, make_parents: bool) -> None:
+    """Copy a bundled recipe or config, to edit it."""
+    known = bundled.recipe_files() | bundled.config_files()
+    stem = name.removesuffix(".py").removesuffix(".yaml")
+    if (source := known.get(bundled.RECIPE_ALIASES.get(stem, stem))) is None:
+        raise UserError(f"There is no bundled recipe or config named '{name}'. {suggest(stem, known)}")
+    target = Path(destination).expanduser()
+    if target.is_dir() or destination.endswith("/"):
+        target /= source.name
+    elif not target.suffix:
+        target = target.with_suffix(source.suffix)
+    if target.exists() and no_clobber:
+        click.echo(f"{target} exists, and is left as it is.")
+        return
+    if target.exists() and not force:
+        raise UserError(f"{target} exists. Choose another name, or add --force to replace it.")
+    if not target.parent.is_dir() and not make_parents:
+        raise UserError(f"There is no folder {target.parent}. Add --make-parents to create it.")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, target)
+    except OSError as error:
+        raise UserError(f"Cannot write {target}: {error.strerror or error}.") from error
+    click.echo(f"Copied to {target}")
+
+
+@click.command()
+@click.argument("config")
+@click.option("--sort", is_flag=True, help="Sort the keys, and leave the comments out.")
+def cat(config: str, sort: bool) -> None:
+    """Print a config."""
+    path = bundled.find_config(config)
+    if sort:
+        import yaml
+
+        from tunekit.config.files import read_yaml
+
+        click.echo(yaml.safe_dump(read_yaml(path), allow_unicode=True), nl=False)
+    else:
+        click.echo(read_text(path), nl=False)
+
+
+@click.command()
+@click.argument("repo")
+@click.option("--output-dir", type=click.Path(file_okay=False, path_type=Path), help="By default, the model's name.")
+@click.option("--hf-token", help="For a gated model, in place of `hf auth login` or HF_TOKEN.")
+@click.option(
+    "--ignore-patterns",
+    default="*.bin,*.pth,*.pt,*.gguf,*.onnx,*.onnx_data,*.h5,*.msgpack",
+    show_default=True,
+    help="Files to leave out, separated by commas.",
+)
+def download(repo: str, output_dir: Path | None, hf_token: str | None, ignore_patterns: str) -> None:
+    """Download a model from the Hugging Face hub into a folder."""
+    from tunekit import hub
+
+    folder = (output_dir or Path(repo.rpartition("/")[2])).expanduser()
+    hub.download(repo, folder, ignore=[each.strip() for each in ignore_patterns.split(",") if each], token=hf_token)
+    click.echo(f"Downloaded {repo} to {folder}")

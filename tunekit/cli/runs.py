@@ -1,0 +1,91 @@
+"""Commands that take a config: run it, check it, validate it."""
+
+import json
+import sys
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from tunekit.errors import UserError
+
+if TYPE_CHECKING:
+    from tunekit.data.examples import Examples
+
+_recipe = click.argument("recipe")
+_config = click.option("--config", required=True, help="A YAML file, or the name of a bundled config.")
+_overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE | ~KEY]...")
+
+
+@click.command()
+@_recipe
+@_config
+@_overrides
+def run(recipe: str, config: str, overrides: tuple[str, ...]) -> None:
+    """Run RECIPE, a bundled name or a .py file."""
+    from tunekit import launch
+
+    launch.build(recipe, config, overrides).run()
+
+
+@click.command()
+@_recipe
+@_config
+@_overrides
+@click.option("--json", "as_json", is_flag=True, help="Print the report as one JSON object.")
+@click.option("--dump", type=click.Path(dir_okay=False, path_type=Path), help="Write each sequence's tokens and mask.")
+def check(recipe: str, config: str, overrides: tuple[str, ...], as_json: bool, dump: Path | None) -> None:
+    """Show what a run would learn and cost, without loading the weights."""
+    from tunekit import launch
+    from tunekit.preflight import Preflight, display
+    from tunekit.preflight.report import examine
+
+    with redirect_stdout(sys.stderr) if as_json else nullcontext():  # a user's own components may print
+        trainer = launch.build(recipe, config, overrides)
+        hook = next((hook for hook in getattr(trainer, "hooks", ()) if isinstance(hook, Preflight)), None)
+        if hook is None:
+            raise UserError(f"{recipe} cannot be checked. Add Preflight(tokenizer, val) to its Trainer's hooks.")
+        trainer.engine.choose_plan(trainer.data)
+        report = examine(trainer, hook.tokenizer, hook.validation, download=False)
+    if dump:
+        _dump(trainer.data.dataset, dump)
+    if as_json:
+        click.echo(json.dumps(asdict(report)))
+        return
+    display.show_examples(trainer.data.dataset, hook.tokenizer)
+    click.echo()
+    display.show_histogram(report)
+    click.echo()
+    display.show_summary(report)
+    display.show_warnings(report)
+
+
+@click.command()
+@click.argument("config")
+@_overrides
+@click.option("--recipe", help="A recipe whose own keys the config may use.")
+def validate(config: str, overrides: tuple[str, ...], recipe: str | None) -> None:
+    """Check a config's keys, components and arguments. It needs no model, data or GPU."""
+    from tunekit import launch
+
+    launch.load_config(config, overrides, defaults=recipe and getattr(launch.load_recipe(recipe), "DEFAULTS", None))
+    click.echo(f"{config} is valid.")
+
+
+def _dump(examples: "Examples", path: Path) -> None:
+    try:
+        if any(path.exists() and path.samefile(origin) for origin in _data_files(examples)):
+            raise UserError(f"--dump {path} would overwrite the dataset. Name another file.")
+        with path.open("w", encoding="utf-8") as file:
+            for sequence in (sequence for example in examples for sequence in example.sequences):
+                line = {"tokens": sequence.tokens.tolist(), "mask": sequence.mask.astype(int).tolist()}
+                file.write(json.dumps(line) + "\n")
+    except OSError as error:
+        raise UserError(f"Cannot write --dump {path}: {error.strerror}.") from error
+
+
+def _data_files(examples: "Examples") -> list[Path]:
+    paths = (Path(origin.rpartition(",")[0]) for origin in examples.findings.origins)
+    return [path for path in paths if path.is_file()]

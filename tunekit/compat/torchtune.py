@@ -1,0 +1,175 @@
+"""Translates a torchtune config, by table. Every key is carried over, reported as having no effect, or refused."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tunekit.config.node import COMPONENT, join
+from tunekit.errors import UserError, suggest
+
+Node = dict[str, Any]
+_PREFIX = "torchtune."
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How one torchtune component becomes a native one. Arguments that no field names keep their names."""
+
+    component: str | None
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    inert: Mapping[str, str] = field(default_factory=dict)  # argument: why it has no effect
+    off_only: tuple[str, ...] = ()  # supported only while false or null
+    added: Mapping[str, Any] = field(default_factory=dict)
+    finish: Callable[[Node, Node], None] | None = None  # given the native node and the whole torchtune config
+    remark: str | None = None
+
+
+def _model_source(node: Node, config: Node) -> None:
+    checkpointer = config.get("checkpointer") or {}
+    node["source"] = checkpointer.get("source") or _local(checkpointer.get("checkpoint_dir"))
+
+
+def _checkpoint_paths(node: Node, config: Node) -> None:
+    node["source"] = _local(node.get("source"))
+    if node.get("output_dir") == config["output_dir"]:
+        del node["output_dir"]
+    if isinstance(pattern := node.get("checkpoint_files"), dict):
+        if not str(last := pattern.get("max_filename")).isdecimal() or "filename_format" not in pattern:
+            raise UserError("checkpointer.checkpoint_files must be a list, or hold filename_format and max_filename.")
+        numbers = [str(number).zfill(len(str(last))) for number in range(1, int(last) + 1)]
+        node["checkpoint_files"] = [pattern["filename_format"].format(number, last) for number in numbers]
+
+
+def _profiler_folder(node: Node, config: Node) -> None:
+    """Left at its default, the folder follows `output_dir` when the saved config runs again."""
+    if node.get("output_dir") == f"{config['output_dir']}/profiling_outputs":
+        del node["output_dir"]
+
+
+def _local(folder: Any) -> str:
+    """torchtune reads only folders, so the name must not be taken for a hub id."""
+    if not folder:
+        raise UserError("A torchtune config finds its model through checkpointer.checkpoint_dir. Set that key.")
+    return str(Path(str(folder)).expanduser().absolute())
+
+
+def _variants(*sizes: str) -> list[str]:
+    return [f"{size}_{kind}" for size in sizes for kind in ("base", "instruct")]
+
+
+_SIZES = {
+    "llama2": ["7b", "13b", "70b"],
+    "llama3": ["8b", "70b"],
+    "llama3_1": ["8b", "70b", "405b"],
+    "llama3_2": ["1b", "3b"],
+    "llama3_3": ["70b"],
+    "qwen2": ["0_5b", "1_5b", "7b"],
+    "qwen2_5": ["0_5b", "3b", *_variants("1_5b", "7b", "14b", "32b", "72b")],
+    "qwen3": ["32b", *_variants("0_6b", "1_7b", "4b", "8b", "14b")],
+}
+_MODEL = Rule(
+    "tunekit.models.lora_decoder",
+    off_only=("use_dora", "quantize_base"),
+    finish=_model_source,
+    remark="the architecture comes from the checkpoint's config.json, and adapters are fp32",
+)
+_TOKENIZER = Rule(
+    "tunekit.data.chat_tokenizer",
+    off_only=("prompt_template", "special_tokens_path"),
+    remark="chats use the model's own template, and only replies and their stop token are trained",
+)
+_LOSS = Rule(
+    "tunekit.losses.ChunkedCrossEntropy",
+    inert={"num_output_chunks": "the head picks its own chunks", "ignore_index": "a mask marks the targets"},
+)
+RULES: dict[str, Rule] = {
+    **{f"models.{family}.lora_{family}_{size}": _MODEL for family, sizes in _SIZES.items() for size in sizes},
+    **{f"models.{family}.{family}_tokenizer": _TOKENIZER for family in ("llama3", "qwen2", "qwen2_5", "qwen3")},
+    "training.FullModelHFCheckpointer": Rule(
+        "tunekit.checkpoint.HFCheckpointer",
+        renamed={"checkpoint_dir": "source"},
+        inert={"model_type": "config.json gives it", "safe_serialization": "weights are always safetensors"},
+        off_only=("recipe_checkpoint", "adapter_checkpoint"),
+        finish=_checkpoint_paths,
+    ),
+    "datasets.chat_dataset": Rule(
+        "tunekit.data.chat_dataset",
+        inert={"conversation_style": "it is recognised"},
+        off_only=("filter_fn",),
+        remark="an epoch's last step runs even if it is short",
+    ),
+    "modules.loss.CEWithChunkedOutputLoss": _LOSS,
+    "modules.loss.LinearCrossEntropyLoss": _LOSS,
+    "training.lr_schedulers.get_cosine_schedule_with_warmup": Rule(
+        "tunekit.optim.cosine_with_warmup", added={"start_at_zero": True}
+    ),
+    "training.metric_logging.WandBLogger": Rule("tunekit.training.WandBLogger", added={"project": "torchtune"}),
+    "training.metric_logging.TensorBoardLogger": Rule(
+        "tunekit.training.TensorBoardLogger", inert={"organize_logs": "each run has its own folder"}
+    ),
+    "training.metric_logging.DiskLogger": Rule(
+        None, inert=dict.fromkeys(("log_dir", "filename", "output_fmt"), "metrics go to metrics.jsonl")
+    ),
+    "training.metric_logging.StdoutLogger": Rule(None),
+    "training.setup_torch_profiler": Rule(
+        "tunekit.training.Profiler", added={"enabled": False}, off_only=("xpu", "hpu"), finish=_profiler_folder
+    ),
+}
+_TOP_LEVEL = Rule(
+    None,
+    inert={"log_level": "tunekit has one level", "optimizer_in_bwd": "it saves little memory with adapters"},
+    off_only=("resume_from_checkpoint",),
+)
+KEYS = (*_TOP_LEVEL.inert, *_TOP_LEVEL.off_only)
+DEFAULTS: Node = {"gradient_accumulation_steps": 1, "val_fraction": 0}  # where torchtune's differ from tunekit's
+
+
+def is_torchtune(value: Any) -> bool:
+    if isinstance(value, dict):
+        return str(value.get(COMPONENT)).startswith(_PREFIX) or is_torchtune(list(value.values()))
+    return isinstance(value, list) and any(map(is_torchtune, value))
+
+
+def translate(config: Node) -> tuple[Node, list[str]]:
+    """The native form of a resolved config, and what to tell the user about it."""
+    if not is_torchtune(config):
+        return config, []
+    inert: list[str] = []
+    remarks: dict[str, None] = {}
+
+    def arguments(node: Node, rule: Rule, path: str) -> Node:
+        native = {}
+        for key, value in node.items():
+            if key in rule.off_only and value:
+                raise UserError(f"{join(path, key)}: tunekit does not support this torchtune setting. Remove it.")
+            if key in rule.off_only or key in rule.inert:
+                inert.append(f"{join(path, key)} ({rule.inert.get(key, 'it is off')})")
+            elif key != COMPONENT:
+                native[rule.renamed.get(key, key)] = convert(value, join(path, key))
+        return native
+
+    def convert(value: Any, path: str) -> Any:
+        if isinstance(value, list):
+            return [convert(item, join(path, index)) for index, item in enumerate(value)]
+        if not isinstance(value, dict) or not str(value.get(COMPONENT)).startswith(_PREFIX):
+            return value
+        if (rule := RULES.get(name := value[COMPONENT].removeprefix(_PREFIX))) is None:
+            kind = name.partition(".")[0]
+            advice = suggest(_PREFIX + name, [_PREFIX + each for each in RULES if each.startswith(kind)] or RULES)
+            raise UserError(f"{join(path, COMPONENT)}: tunekit has no equivalent of {_PREFIX}{name}. {advice}")
+        native = arguments(value, rule, path)
+        if rule.component is None:
+            if unknown := next(iter(native), None):
+                raise UserError(f"Unknown key '{join(path, unknown)}'. {suggest(unknown, rule.inert)}")
+            return None
+        native = {COMPONENT: rule.component, **rule.added, **native}
+        if rule.finish:
+            rule.finish(native, config)
+        if rule.remark:
+            remarks[rule.remark] = None
+        return native
+
+    native = arguments(config, _TOP_LEVEL, "")
+    notes = [f"This is a torchtune config. Unlike in torchtune, {'; '.join(remarks)}."] if remarks else []
+    return native, notes + ([f"These keys have no effect: {', '.join(inert)}."] if inert else [])

@@ -1,0 +1,109 @@
+"""The top-level keys: which exist, what they may hold, and the values that are filled in."""
+
+import random
+from collections.abc import Iterable, Mapping
+from datetime import date
+from typing import Annotated, Any, Literal
+
+from annotated_types import Ge, Gt, Lt
+
+from tunekit.config.node import COMPONENT, Config
+from tunekit.config.registry import check_arguments, check_components, check_type
+from tunekit.errors import UserError, suggest
+from tunekit.plan import Plan
+
+CONFIG_VERSION = 1
+
+_Count = Annotated[int, Gt(0)]
+TYPES: dict[str, Any] = {
+    "config_version": _Count,
+    "base_model": str | None,
+    "output_dir": str,
+    "epochs": _Count,
+    "max_steps": _Count | None,
+    "max_steps_per_epoch": _Count | None,
+    "batch_size": _Count,
+    "gradient_accumulation_steps": _Count,
+    "global_batch_size": _Count | None,
+    "shuffle": bool,
+    "seed": Annotated[int, Ge(0), Lt(2**63)] | None,
+    "start_date": date | None,
+    "val_fraction": Annotated[float, Ge(0), Lt(1)],
+    "run_val_every_n_steps": _Count | None,
+    "clip_grad_norm": Annotated[float, Gt(0)] | None,
+    "device": str,
+    "dtype": Literal["bf16", "fp32"],
+    "compile": bool,
+    "enable_activation_checkpointing": bool | None,
+    "enable_activation_offloading": bool,
+    "plan": dict,
+    "log_every_n_steps": _Count,
+    "log_peak_memory_stats": bool,
+    "save_adapter_weights_only": bool,
+}
+# The keys that hold components, with the number of positional arguments that recipes pass to each.
+COMPONENTS = {
+    "model": 0,
+    "tokenizer": 0,
+    "checkpointer": 0,
+    "dataset": 1,
+    "dataset_val": 1,
+    "loss": 0,
+    "optimizer": 1,
+    "lr_scheduler": 1,
+    "metric_logger": 0,
+    "profiler": 0,
+    "hooks": 0,
+}
+_REQUIRED = ("model", "tokenizer", "checkpointer", "dataset", "loss", "optimizer")
+_MAY_BE_LISTS = ("dataset", "dataset_val", "metric_logger", "hooks")
+# Used while the config loads, so a recipe need not read them.
+CONSUMED = frozenset({"config_version", "base_model", "batch_size", "gradient_accumulation_steps", "start_date"})
+
+
+def with_defaults(values: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A node that names its own component replaces the default one; any other extends it."""
+    merged = dict(values)
+    for key, default in defaults.items():
+        value = merged.setdefault(key, default)
+        if isinstance(value, dict) and isinstance(default, dict):
+            same = value.get(COMPONENT, default.get(COMPONENT)) == default.get(COMPONENT)
+            merged[key] = default | value if same else value
+    return merged
+
+
+def check_keys(values: Iterable[str], legal: set[str]) -> None:
+    for key in values:
+        if key not in legal:
+            raise UserError(f"Unknown key '{key}'. {suggest(key, legal)}")
+
+
+def settle(values: dict[str, Any]) -> Config:
+    """Check resolved values, and fill in those that must be on record for the run to be repeated."""
+    for key, annotation in TYPES.items():
+        values[key] = check_type(values[key], annotation, key)
+    if values["config_version"] > CONFIG_VERSION:
+        raise UserError(f"config_version {values['config_version']} is from a later tunekit. Upgrade tunekit.")
+    if values["seed"] is None:
+        values["seed"] = random.SystemRandom().randrange(2**31)
+    values["start_date"] = (values["start_date"] or date.today()).isoformat()
+    if values["global_batch_size"] is None:
+        values["global_batch_size"] = values["batch_size"] * values["gradient_accumulation_steps"]
+    values["plan"] = check_arguments(Plan, Config(values["plan"], "plan"))
+    values["hooks"] = values["hooks"] or []
+    if not isinstance(values["hooks"], list):
+        values["hooks"] = [values["hooks"]]
+
+    for key, node in Config(values).items():
+        check_components(node, COMPONENTS.get(key))
+        if key in COMPONENTS:
+            _check_is_component(key, node)
+    return Config(values)
+
+
+def _check_is_component(key: str, node: Any) -> None:
+    if key in _REQUIRED and not node:
+        raise UserError(f"The config has no '{key}'. `tunekit cat qwen2_5_3b_lora` shows a complete config.")
+    for item in node if isinstance(node, list) and key in _MAY_BE_LISTS else [node]:
+        if node is not None and not (isinstance(item, Mapping) and COMPONENT in item):
+            raise UserError(f"'{key}' must hold a '{COMPONENT}' key with the dotted path of a class or a function.")

@@ -1,0 +1,90 @@
+"""Tokenised examples on disk, memory-mapped, in a folder named by the hash of all that made them."""
+
+import json
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+
+from tunekit.batch import Example, TokenSequence
+from tunekit.data.examples import INDEX
+from tunekit.data.findings import Findings
+from tunekit.errors import UserError
+from tunekit.text import read_json, write_json
+
+CACHE_VERSION = 1  # raise it when the layout changes, or the tokens that a row gives
+_KEEP_SECONDS = 30 * 24 * 3600
+
+# Yields each example with its INDEX entry, and notes in the findings what became of the rows.
+Prepare = Callable[[Findings], Iterator[tuple[Example, tuple[int, ...]]]]
+
+
+class TokenCache:
+    """An example is stored as int32 values, then its row as JSON.
+
+    The values are the count of sequences, their lengths, and for each token its id doubled plus its mask bit.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.findings = Findings(**read_json(folder / "findings.json"))
+        self.entries: np.ndarray = np.fromfile(folder / "entries.bin", INDEX)
+        self._offsets = np.fromfile(folder / "offsets.bin", "<i8")
+        self._data = np.memmap(folder / "examples.bin", np.uint8, "r")
+        if len(self._offsets) != len(self.entries) + 1 or self._offsets[-1] != len(self._data):
+            raise ValueError("the files disagree in length")
+
+    def example(self, number: int) -> Example:
+        data = self._data[self._offsets[number] : self._offsets[number + 1]].tobytes()
+        count = int.from_bytes(data[:4], "little")
+        values = np.frombuffer(data, "<i4", count + self.entries["tokens"][number], offset=4)
+        parts = np.split(values[count:], np.cumsum(values[: count - 1]))
+        return Example([TokenSequence(part >> 1, part & 1) for part in parts], json.loads(data[4 + values.nbytes :]))
+
+
+def cached(key: str, prepare: Prepare) -> TokenCache:
+    root = Path(os.environ.get("TUNEKIT_CACHE") or platformdirs.user_cache_dir("tunekit")) / "tokens"
+    folder = root / f"v{CACHE_VERSION}-{key[:32]}"
+    try:
+        cache = TokenCache(folder)
+        folder.touch()
+        return cache
+    except (OSError, ValueError, UserError):  # absent or damaged
+        shutil.rmtree(folder, ignore_errors=True)
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        _remove_unused(root)
+        with tempfile.TemporaryDirectory(dir=root, prefix="v-partial-") as scratch:
+            (partial := Path(scratch, "cache")).mkdir()
+            _write(partial, prepare)
+            if not folder.exists():  # another run may have got there first
+                partial.rename(folder)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the token cache in {root}: {error.strerror}. Set TUNEKIT_CACHE to another folder."
+        ) from error
+    return TokenCache(folder)
+
+
+def _write(folder: Path, prepare: Prepare) -> None:
+    findings, offsets = Findings(), [0]
+    with (folder / "examples.bin").open("wb") as data, (folder / "entries.bin").open("wb") as entries:
+        for example, entry in prepare(findings):
+            sequences = example.sequences
+            values = [[len(sequences), *map(len, sequences)], *(each.tokens * 2 + each.mask for each in sequences)]
+            size = data.write(np.concatenate(values).astype("<i4").tobytes() + json.dumps(example.row).encode())
+            offsets.append(offsets[-1] + size)
+            entries.write(np.array(entry, INDEX).tobytes())
+    np.array(offsets, "<i8").tofile(folder / "offsets.bin")
+    write_json(folder / "findings.json", asdict(findings))
+
+
+def _remove_unused(root: Path) -> None:
+    for folder in root.glob("v*-*"):
+        if time.time() - folder.stat().st_mtime > _KEEP_SECONDS:
+            shutil.rmtree(folder, ignore_errors=True)

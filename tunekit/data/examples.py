@@ -1,0 +1,134 @@
+"""Datasets as the trainer sees them: examples by number, with an index that describes each without reading it."""
+
+import hashlib
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tunekit.batch import Example
+from tunekit.data.findings import Findings
+from tunekit.errors import UserError
+
+INDEX = np.dtype(
+    [
+        ("tokens", "<i8"),
+        ("targets", "<i8"),
+        ("longest", "<i8"),  # sequence
+        ("largest_id", "<i8"),
+        ("content", "<u8"),  # hash of the conversation
+        ("prompt", "<u8"),  # hash of what precedes the last reply
+        ("group", "<u8"),  # hash of the group column; the content's where there is none
+        ("origin", "<i8"),
+        ("number", "<i8"),
+    ]
+)
+
+
+def stable_hash(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())
+
+
+def measure(example: Example) -> tuple[int, int, int, int]:
+    """The first fields of an index entry."""
+    largest = max(int(sequence.tokens.max()) for sequence in example.sequences)
+    return example.token_count, example.target_count, max(map(len, example.sequences)), largest
+
+
+class Examples(Sequence[Example]):
+    """Nothing is read before the first use."""
+
+    @property
+    @abstractmethod
+    def entries(self) -> np.ndarray:
+        """An INDEX entry for each example."""
+
+    @property
+    @abstractmethod
+    def findings(self) -> Findings:
+        """About all the rows that were read to make these examples."""
+
+    @abstractmethod
+    def place(self, number: int) -> tuple[str, int]:
+        """Where an example came from, such as ("data.jsonl, line", 7)."""
+
+    @abstractmethod
+    def example(self, number: int) -> Example: ...
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __getitem__(self, key: Any) -> Any:
+        chosen = range(len(self))[key]
+        return self.example(chosen) if isinstance(chosen, int) else [self.example(number) for number in chosen]
+
+
+class Listed(Examples):
+    """A user's own sequence of examples."""
+
+    def __init__(self, examples: Sequence[Example]) -> None:
+        self._examples = examples
+
+    @cached_property
+    def entries(self) -> np.ndarray:
+        return np.array([self._entry(number) for number in range(len(self._examples))], INDEX)
+
+    @property
+    def findings(self) -> Findings:
+        return Findings(rows_read=len(self))
+
+    def place(self, number: int) -> tuple[str, int]:
+        return "the dataset, example", number + 1
+
+    def example(self, number: int) -> Example:
+        return self._examples[number]
+
+    def _entry(self, number: int) -> tuple[int, ...]:
+        example = self.example(number)
+        if not isinstance(example, Example):
+            raise UserError(f"A dataset must hold tunekit.Example values, but item {number} is {type(example)}.")
+        content = stable_hash(b"".join(sequence.tokens.tobytes() for sequence in example.sequences))
+        return *measure(example), content, content, content, 0, number + 1
+
+
+class Joined(Examples):
+    """Several datasets, one after another."""
+
+    def __init__(self, parts: Sequence[Examples]) -> None:
+        self._parts = parts
+
+    @cached_property
+    def entries(self) -> np.ndarray:
+        return np.concatenate([part.entries for part in self._parts])
+
+    @property
+    def findings(self) -> Findings:
+        return sum((part.findings for part in self._parts), Findings())
+
+    def place(self, number: int) -> tuple[str, int]:
+        part, number = self._locate(number)
+        return part.place(number)
+
+    def example(self, number: int) -> Example:
+        part, number = self._locate(number)
+        return part.example(number)
+
+    def _locate(self, number: int) -> tuple[Examples, int]:
+        for part in self._parts:
+            if number < len(part):
+                break
+            number -= len(part)
+        return part, number
+
+
+def as_examples(data: Any) -> Examples:
+    """Accepts a dataset, any sequence of examples, or a list of those."""
+    if isinstance(data, Examples):
+        return data
+    if not hasattr(data, "__len__") or not hasattr(data, "__getitem__"):
+        raise UserError(f"A dataset must be a sequence of tunekit.Example values, not {type(data)}.")
+    if isinstance(data, list) and data and not isinstance(data[0], Example | dict):
+        return Joined([as_examples(part) for part in data])
+    return Listed(data)

@@ -1,0 +1,76 @@
+"""What became of a dataset's rows: counts by reason, with row numbers."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+# reason: what it does to the row, and how it reads after "N rows"
+FINDINGS: dict[str, tuple[Literal["dropped", "cut", "flagged"], str]] = {
+    "bad_row": ("dropped", "dropped as unusable (dataset.skip_bad_rows)"),
+    "no_reply": ("dropped", "dropped, with no reply or text to train on"),
+    "prompt_too_long": ("dropped", "dropped, since the prompt alone fills tokenizer.max_seq_len"),
+    "too_long": ("dropped", "dropped as longer than tokenizer.max_seq_len"),
+    "cut_right": ("cut", "cut at tokenizer.max_seq_len; no stop token is taught at a cut"),
+    "cut_left": ("cut", "cut at the start to fit tokenizer.max_seq_len"),
+    "unanswered": ("flagged", "had a trailing unanswered turn removed"),
+    "opening_reply": ("flagged", "with a reply as the first turn, which is kept as context and not trained"),
+    "empty_reply": ("flagged", "with an empty reply, which teaches the model to stop at once"),
+    "special_token": ("flagged", "with a special token inside the text, which the model reads as that token"),
+    "reasoning_discarded": ("flagged", "with earlier reasoning that the template discards once more turns follow"),
+    "prompt_differs": ("flagged", "rendered unlike the prompt at inference; check tokenizer.chat_template_kwargs"),
+    "reply_changed": ("flagged", "with a reply that the chat template rewrites"),
+    "reply_column_unused": (
+        "flagged",
+        "trained as plain text, beside a column that looks like a reply; see dataset.column_map",
+    ),
+    "markers_unused": ("flagged", "trained as plain text, since something precedes the first '### Human:' marker"),
+}
+_SHOWN = 8
+
+
+@dataclass
+class Findings:
+    """Plain values only, so that it is stored as JSON."""
+
+    rows_read: int = 0
+    shapes: dict[str, int] = field(default_factory=dict)
+    origins: list[str] = field(default_factory=list)  # such as "data.jsonl, line"
+    rows: dict[str, dict[str, list[int]]] = field(default_factory=dict)  # reason, origin, numbers
+    first_error: str | None = None
+
+    def add(self, reason: str, origin: str, number: int) -> None:
+        self.rows.setdefault(reason, {}).setdefault(origin, []).append(number)
+
+    def count(self, effect: str) -> int:
+        return sum(_total(places) for reason, places in self.rows.items() if FINDINGS[reason][0] == effect)
+
+    def warnings(self) -> list[str]:
+        return [
+            describe(FINDINGS[reason][1], self.rows[reason])
+            + (f" The first: {self.first_error}" if reason == "bad_row" else "")
+            for reason in FINDINGS
+            if reason in self.rows
+        ]
+
+    def __add__(self, other: "Findings") -> "Findings":
+        shapes = dict(Counter(self.shapes) + Counter(other.shapes))
+        total = Findings(self.rows_read + other.rows_read, shapes, self.origins + other.origins)
+        total.first_error = self.first_error or other.first_error
+        for reason, places in (*self.rows.items(), *other.rows.items()):
+            for origin, numbers in places.items():
+                total.rows.setdefault(reason, {}).setdefault(origin, []).extend(numbers)
+        return total
+
+
+def describe(what: str, places: dict[str, list[int]]) -> str:
+    """Such as "2 rows dropped: data.jsonl, lines 3, 9."."""
+    count = _total(places)
+    shown = [
+        f"{origin}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_SHOWN]))}{', ...' * (len(numbers) > _SHOWN)}"
+        for origin, numbers in list(places.items())[:3]
+    ]
+    return f"{count:,} row{'s' * (count > 1)} {what}: {'; '.join(shown)}{'; ...' * (len(places) > 3)}".rstrip(".") + "."
+
+
+def _total(places: dict[str, list[int]]) -> int:
+    return sum(map(len, places.values()))

@@ -1,0 +1,167 @@
+"""Turns raw rows into token examples, a batch at a time, and records what became of each."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tunekit.batch import Example, TokenSequence
+from tunekit.data.examples import measure, stable_hash
+from tunekit.data.findings import Findings
+from tunekit.data.masks import Rendered, render_chat
+from tunekit.data.messages import as_text
+from tunekit.data.shapes import Column, Conversation, column_name, read_row, set_system
+from tunekit.data.sources import Record
+from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.data.vocabulary import Encoded
+from tunekit.errors import UserError
+
+_BATCH_CHARACTERS = 500_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """The settings that decide a row's tokens and mask."""
+
+    column_map: Mapping[Column, str]
+    train_on_input: bool
+    last_reply_only: bool
+    new_system_prompt: str | None
+    group_column: str | None
+    skip_bad_rows: bool
+
+
+class _Pending(NamedTuple):
+    record: Record
+    conversation: Conversation
+    rendered: list[Rendered]
+    hashes: tuple[int, int, int]
+
+
+class Preparation:
+    def __init__(self, tokenizer: ChatTokenizer, rules: Rules, findings: Findings) -> None:
+        self._tokenizer, self._rules, self._findings = tokenizer, rules, findings
+        self._origins: dict[str, int] = {}
+
+    def run(self, records: Iterable[Record]) -> Iterator[tuple[Example, tuple[int, ...]]]:
+        batch, characters = [], 0
+        for record in records:
+            self._findings.rows_read += 1
+            if pending := self._render_or_skip(record):
+                batch.append(pending)
+                characters += sum(len(each.text) for each in pending.rendered)
+            if characters > _BATCH_CHARACTERS:
+                yield from self._tokenise(batch)
+                batch, characters = [], 0
+        yield from self._tokenise(batch)
+        self._findings.origins = list(self._origins)
+
+    def _note(self, reason: str, record: Record) -> None:
+        self._findings.add(reason, _origin(record), record.number)
+
+    def _render_or_skip(self, record: Record) -> _Pending | None:
+        try:
+            pending = self._render(record)
+        except UserError as error:
+            message = f"{record.place}: {str(error).rstrip('.')}{'' if str(error).endswith(('?', '!')) else '.'}"
+            if not self._rules.skip_bad_rows:
+                hint = (
+                    " dataset.skip_bad_rows=true skips and counts such rows."
+                    if self._findings.shapes or record.problem
+                    else ""
+                )
+                raise UserError(message + hint) from error
+            self._findings.first_error = self._findings.first_error or message
+            self._note("bad_row", record)
+            return None
+        shape = pending.conversation.shape
+        self._findings.shapes[shape] = self._findings.shapes.get(shape, 0) + 1
+        if not pending.rendered:
+            self._note("no_reply", record)
+            return None
+        return pending
+
+    def _render(self, record: Record) -> _Pending:
+        if record.problem:
+            raise UserError(record.problem)
+        rules = self._rules
+        conversation = read_row(record.row, rules.column_map)
+        if conversation.text is not None:
+            texts = [conversation.text]
+            rendered = [Rendered(conversation.text, trains_input=True)] if conversation.text.strip() else []
+        else:
+            if rules.new_system_prompt is not None:
+                set_system(conversation, rules.new_system_prompt)
+            texts = [json.dumps([conversation.tools], ensure_ascii=False)]
+            texts += [_plain(turn.message) for turn in conversation.turns]
+            rendered = render_chat(
+                conversation,
+                self._tokenizer,
+                train_on_input=rules.train_on_input,
+                last_reply_only=rules.last_reply_only,
+            )
+        whole = "\0".join(texts)
+        if self._tokenizer.special_text.search(whole):
+            conversation.flags.add("special_token")
+        content = group = stable_hash(whole.encode())
+        prompt = stable_hash("\0".join(texts[:-1]).encode()) if len(texts) > 1 else content
+        if rules.group_column is not None:
+            value = as_text(record.row[column_name(record.row, rules.group_column, "dataset.group_column")])
+            group = stable_hash(value.encode()) if value else content
+        return _Pending(record, conversation, rendered, (content, prompt, group))
+
+    def _tokenise(self, batch: list[_Pending]) -> Iterator[tuple[Example, tuple[int, ...]]]:
+        encoded = iter(self._tokenizer.vocabulary.encode([each.text for row in batch for each in row.rendered]))
+        for record, conversation, rendered, hashes in batch:
+            if conversation.text is None:
+                sequences = [_masked(each, next(encoded)) for each in rendered]
+            else:
+                ids = [*self._tokenizer.vocabulary.opening, *next(encoded).ids, *self._tokenizer.own_stop_ids[:1]]
+                sequences = [TokenSequence(np.array(ids), np.ones(len(ids), bool))]
+            sequences, outcome = _limited(sequences, self._tokenizer)
+            for reason in filter(None, [outcome, *(conversation.flags if sequences else ())]):
+                self._note(reason, record)
+            if sequences:
+                example = Example(sequences, record.row)
+                origin = self._origins.setdefault(_origin(record), len(self._origins))
+                yield example, (*measure(example), *hashes, origin, record.number)
+
+
+def _origin(record: Record) -> str:
+    return f"{record.origin}, {record.unit}"
+
+
+def _plain(message: Mapping[str, object]) -> str:
+    """A message as text to hash. Call ids are left out: they differ between copies of one chat."""
+    calls = [call["function"] for call in message.get("tool_calls", [])]  # type: ignore[attr-defined]
+    return f"{message['role']}:{message.get('reasoning_content', '')}{message['content']}{as_text(calls or None)}"
+
+
+def _masked(rendered: Rendered, encoded: Encoded) -> TokenSequence:
+    mask = np.full(len(encoded.ids), rendered.trains_input)
+    for value, spans in ((False, rendered.withheld), (True, rendered.trained)):
+        for start, end in spans:
+            # A trained range reaches its last character's last token, of which there may be several.
+            last = encoded.token_at(end - 1) + 1
+            mask[
+                encoded.token_at(start) : len(mask) if end == len(rendered.text) else max(last, encoded.token_at(end))
+            ] = value
+    return TokenSequence(np.array(encoded.ids, np.int32), mask)
+
+
+def _limited(sequences: list[TokenSequence], tokenizer: ChatTokenizer) -> tuple[list[TokenSequence], str | None]:
+    """What is left within the length limit, and the reason if that is not everything."""
+    limit = tokenizer.max_seq_len
+    if limit is None or max(map(len, sequences)) <= limit:
+        return sequences, None
+    if tokenizer.truncation == "drop":
+        return [], "too_long"
+    kept = []
+    for sequence in sequences:
+        window = slice(limit) if tokenizer.truncation == "right" else slice(-limit, None)
+        tokens, mask = sequence.tokens[window], sequence.mask[window]
+        if len(targets := np.flatnonzero(mask[1:])):
+            kept.append(TokenSequence(tokens[: targets[-1] + 2], mask[: targets[-1] + 2]))
+    return kept, f"cut_{tokenizer.truncation}" if kept else "prompt_too_long"

@@ -1,0 +1,78 @@
+"""Holds out rows for validation, by what they contain, so that the split is the same in every run."""
+
+from collections.abc import Callable
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+
+from tunekit.batch import Example
+from tunekit.data.examples import Examples, Listed, as_examples
+from tunekit.data.findings import Findings
+from tunekit.errors import UserError
+
+
+def hold_out(dataset: Any, fraction: float = 0.0, validation: Any = None) -> tuple[Examples, Examples]:
+    """The training and the validation examples. A list of datasets is mixed.
+
+    About `fraction` of the rows are held out, unless `validation` is a dataset of its own.
+    """
+    whole = as_examples(dataset)
+    if validation is not None:
+        return whole, as_examples(validation)
+    if not fraction:
+        return whole, Listed([])
+
+    @cache
+    def held() -> np.ndarray:
+        chosen = _families(whole.entries) < np.uint64(fraction * 2**64)
+        if chosen.all():
+            raise UserError(f"val_fraction={fraction} holds out all {len(chosen)} rows. Lower it, or set it to 0.")
+        return chosen
+
+    return Share(whole, lambda: ~held(), lambda: whole.findings), Share(whole, held, Findings)
+
+
+class Share(Examples):
+    """One side of a split. The findings go with the training side."""
+
+    def __init__(self, whole: Examples, chosen: Callable[[], np.ndarray], findings: Callable[[], Findings]) -> None:
+        self.whole, self._chosen, self._findings = whole, chosen, findings
+
+    @cached_property
+    def _numbers(self) -> np.ndarray:
+        return np.flatnonzero(self._chosen())
+
+    @cached_property
+    def entries(self) -> np.ndarray:
+        return self.whole.entries[self._numbers]
+
+    @property
+    def findings(self) -> Findings:
+        return self._findings()
+
+    def place(self, number: int) -> tuple[str, int]:
+        return self.whole.place(int(self._numbers[number]))
+
+    def example(self, number: int) -> Example:
+        return self.whole.example(int(self._numbers[number]))
+
+
+def _families(entries: np.ndarray) -> np.ndarray:
+    """A hash for each row that it has in common with its duplicates and its group, and so on from those."""
+    groups, group_of = np.unique(entries["group"], return_inverse=True)
+    parents = list(range(len(groups)))
+
+    def root(group: int) -> int:
+        while parents[group] != group:
+            parents[group] = parents[parents[group]]
+            group = parents[group]
+        return group
+
+    first_group: dict[int, int] = {}
+    for content, group in zip(entries["content"].tolist(), group_of.tolist(), strict=True):
+        if (other := first_group.setdefault(content, group)) != group:
+            # The low bits pick the family's hash, since picking the least hash would favour validation.
+            first, second = sorted((root(other), root(group)), key=lambda each: int(groups[each]) & 0xFFFFFFFF)
+            parents[second] = first
+    return groups[[root(group) for group in group_of.tolist()]]

@@ -1,0 +1,177 @@
+"""A model's vocabulary, chat template, stop tokens and length limit."""
+
+import difflib
+import hashlib
+import json
+import re
+import shutil
+from collections.abc import Mapping
+from datetime import date
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from annotated_types import Gt
+
+from tunekit.data.template import PROBE, ChatTemplate, with_defaults
+from tunekit.data.vocabulary import Vocabulary, load_vocabulary
+from tunekit.errors import UserError
+from tunekit.hub import model_folder
+from tunekit.terminal import note
+from tunekit.text import read_json, read_text, write_json
+
+Truncation = Literal["right", "left", "drop"]
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "original/tokenizer.model", "tokenizer.model")
+_NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+
+def chat_tokenizer(
+    source: str | Path | None = None,
+    *,
+    path: str | Path | None = None,
+    merges_file: str | Path | None = None,
+    max_seq_len: Annotated[int, Gt(1)] | None = None,
+    truncation_type: Truncation = "right",
+    chat_template: str | None = None,
+    chat_template_kwargs: dict[str, Any] | None = None,
+    start_date: date | str | None = None,
+) -> "ChatTokenizer":
+    """The tokenizer of `source`, a hub id or a folder. `path` (with `merges_file`) picks the vocabulary's file.
+
+    A sequence longer than `max_seq_len`, by default the model's limit, loses its `right` or `left` end, or its row is
+    dropped. `chat_template` is a Jinja file or Jinja text that replaces the model's template.
+    """
+    file = None if path is None else Path(path).expanduser()
+    if file is not None and not file.is_file():
+        raise UserError(f"tokenizer.path: there is no file {file}. `tunekit download` fetches a model's files.")
+    if source is not None:
+        folder = model_folder(source)
+    elif file is not None:
+        folder = file.parent.parent if file.parent.name == "original" else file.parent
+    else:
+        raise UserError("The tokenizer needs a model. Set tokenizer.source to a hub id or a folder.")
+    file = file or next((folder / name for name in _VOCABULARIES if (folder / name).is_file()), None)
+    if file is None:
+        raise UserError(f"{source} has no tokenizer: none of {', '.join(_VOCABULARIES)}. Set tokenizer.source.")
+    if chat_template is not None and not re.search(r"\{[{%]", chat_template):
+        chat_template = read_text(Path(chat_template).expanduser())
+    return ChatTokenizer(
+        folder,
+        file,
+        merges=None if merges_file is None else Path(merges_file).expanduser(),
+        max_seq_len=max_seq_len,
+        truncation=truncation_type,
+        template=chat_template,
+        settings=chat_template_kwargs or {},
+        today=date.fromisoformat(str(start_date or date.today())),
+    )
+
+
+class ChatTokenizer:
+    def __init__(
+        self,
+        folder: Path,
+        file: Path,
+        *,
+        merges: Path | None,
+        max_seq_len: int | None,
+        truncation: Truncation,
+        template: str | None,
+        settings: Mapping[str, Any],
+        today: date,
+    ) -> None:
+        self.folder, self.truncation = folder, truncation
+        self._config, self._model = self._read("tokenizer_config.json"), self._read("config.json")
+        self.vocabulary: Vocabulary = load_vocabulary(file, merges, folder, self._config)
+        self.model_limit: int | None = self._model.get("max_position_embeddings")
+        self.max_seq_len = max_seq_len or self.model_limit
+        named = self._read("special_tokens_map.json") | {key: value for key, value in self._config.items() if value}
+        self._named = {key: _content(named[key]) for key in _NAMED_TOKENS if named.get(key)}
+        self._source = template or self._own_template()
+        self._settings, self._today = settings, today
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        if self._source is None:
+            raise UserError(
+                f"the model in {self.folder} has no chat template, as is usual for a base model. "
+                "Use its Instruct version, or set tokenizer.chat_template to a Jinja file."
+            )
+        template = ChatTemplate(self._source, {**self._named, **self._settings}, self._today)
+        for name in self._settings.keys() - template.names:
+            message = f"tokenizer.chat_template_kwargs.{name}: the chat template has no such variable"
+            if close := difflib.get_close_matches(name, template.names, 1, 0.7):
+                raise UserError(f"{message}. Did you mean '{close[0]}'?")
+            note(f"{message}, so it has no effect.")
+        return template
+
+    @cached_property
+    def special_text(self) -> re.Pattern[str]:
+        """Finds special tokens in text."""
+        tokens = {*self.vocabulary.special, *filter(None, [self._named.get("eos_token")])}
+        return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+    @cached_property
+    def reply_ending(self) -> tuple[str, str]:
+        """The token that ends a reply, and what the template writes after it at the end of a chat."""
+        text = self.template.render([{"role": "user", "content": "a"}, {"role": "assistant", "content": PROBE}])
+        _, found, after = text.rpartition(PROBE)
+        if not found:
+            raise UserError("the chat template does not write out replies. Check tokenizer.chat_template.")
+        if not (stop := self.special_text.search(after)):
+            raise UserError(
+                "the chat template ends a reply without a special token of this model, so the model would never "
+                "learn to stop. Write {{ eos_token }} after each reply in tokenizer.chat_template."
+            )
+        return stop[0], after[stop.end() :]
+
+    @property
+    def end_of_turn(self) -> int | None:
+        return None if self._source is None else self.vocabulary.id_of(self.reply_ending[0])
+
+    @cached_property
+    def own_stop_ids(self) -> list[int]:
+        """The tokens on which the model stops as it was published. The first one ends a plain text."""
+        stated = [self._read("generation_config.json").get("eos_token_id"), self._model.get("eos_token_id")]
+        ids = [self.vocabulary.id_of(self._named.get("eos_token", ""))]
+        ids += [each for value in stated for each in (value if isinstance(value, list) else [value])]
+        return list(dict.fromkeys(each for each in ids if each is not None))
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return list(dict.fromkeys(each for each in (*self.own_stop_ids, self.end_of_turn) if each is not None))
+
+    def digest(self) -> str:
+        """Changes when any token would."""
+        today = self._today if "strftime_now" in (self._source or "") else None
+        parts = [self._source, self._named, self._settings, today, self.max_seq_len, self.truncation, self.own_stop_ids]
+        return hashlib.sha256((self.vocabulary.definition + json.dumps(parts, default=str)).encode()).hexdigest()
+
+    def save(self, folder: Path) -> None:
+        for name in ("vocab.json", "merges.txt", "special_tokens_map.json"):
+            if (self.folder / name).is_file():
+                shutil.copyfile(self.folder / name, folder / name)
+        (folder / "tokenizer.json").write_text(self.vocabulary.definition, "utf-8")
+        # A family's own class would rebuild the pipeline, and for SmolLM2 that loses its splitting of digits.
+        plain = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
+        config = self._config | self._named | plain
+        if self._source is not None:
+            used = {name: value for name, value in self._settings.items() if name in self.template.names}
+            config["chat_template"] = with_defaults(self._source, used)
+            (folder / "chat_template.jinja").write_text(config["chat_template"], "utf-8")
+        write_json(folder / "tokenizer_config.json", config)
+
+    def _read(self, name: str) -> dict[str, Any]:
+        return read_json(path) if (path := self.folder / name).is_file() else {}
+
+    def _own_template(self) -> str | None:
+        if (path := self.folder / "chat_template.jinja").is_file():
+            return read_text(path)
+        template = self._config.get("chat_template") or self._read("chat_template.json").get("chat_template")
+        if isinstance(template, list):
+            return next((each["template"] for each in template if each["name"] == "default"), None)
+        return template
+
+
+def _content(token: str | Mapping[str, str]) -> str:
+    return token if isinstance(token, str) else token["content"]

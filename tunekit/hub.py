@@ -1,0 +1,72 @@
+"""Turns a model's `source`, a folder or a Hugging Face hub id, into a local folder."""
+
+import re
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import cache
+from pathlib import Path
+
+from tunekit.errors import UserError
+
+_SETTINGS = ("*.json", "*.jinja", "merges.txt", "original/tokenizer.model")
+_WEIGHTS = ("model*.safetensors",)
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def model_folder(source: str | Path, *, weights: bool = False) -> Path:
+    """The folder of `source`. From the hub, only the small files are fetched unless `weights` is set."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return path
+    if path.is_file():
+        raise UserError(f"{source} is a file. Name the model's folder instead: {path.parent}")
+    if not _HUB_ID.fullmatch(str(source)):
+        raise UserError(
+            f"There is no model folder '{source}'. Name a folder that holds config.json, or a hub id such as "
+            f"Qwen/Qwen2.5-3B-Instruct. `tunekit download REPO --output-dir DIR` makes such a folder."
+        )
+    return _fetched(str(source), weights)
+
+
+@cache
+def _fetched(repo: str, weights: bool) -> Path:
+    from huggingface_hub.utils import disable_progress_bars
+
+    with nullcontext() if weights and not has_weights(repo) else disable_progress_bars():
+        return download(repo, allow=_SETTINGS + _WEIGHTS if weights else _SETTINGS)
+
+
+def download(
+    repo: str,
+    folder: Path | None = None,
+    *,
+    allow: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    token: str | None = None,
+) -> Path:
+    """Download files of a hub model into `folder`, or else into the hub's cache."""
+    from huggingface_hub import errors, snapshot_download
+
+    login = "log in with `hf auth login` or set HF_TOKEN"
+    try:
+        patterns = {"allow_patterns": list(allow) or None, "ignore_patterns": list(ignore) or None}
+        return Path(snapshot_download(repo, local_dir=folder, token=token, **patterns))  # type: ignore[call-overload]
+    except errors.GatedRepoError as error:
+        raise UserError(
+            f"{repo} is a gated model. Accept its licence at https://huggingface.co/{repo}, then {login}."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise UserError(
+            f"'{repo}' is neither a folder nor a model on the hub. Check the name; if the model is private, {login}."
+        ) from error
+    except (OSError, errors.HfHubHTTPError) as error:
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UserError(
+            f"Could not download {repo} ({reason}). Check the name, the network and the free disk space. "
+            f"If the model is gated or private, {login}. A local model folder works in place of the name."
+        ) from error
+
+
+def has_weights(source: str | Path) -> bool:
+    """Whether weight files are at hand without a download."""
+    return any(model_folder(source).glob("*.safetensors"))

@@ -1,0 +1,46 @@
+"""The model components that configs name."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import torch
+from annotated_types import Ge, Gt, Lt
+
+from tunekit.adapters.lora import add_lora
+from tunekit.errors import UserError, suggest
+from tunekit.hub import model_folder
+from tunekit.models.decoder import Decoder
+from tunekit.models.spec import read_spec
+
+AttentionModule = Literal["q_proj", "k_proj", "v_proj", "output_proj", "o_proj"]
+_ATTENTION = {"q_proj": "q_proj", "k_proj": "k_proj", "v_proj": "v_proj", "output_proj": "o_proj", "o_proj": "o_proj"}
+
+
+def lora_decoder(
+    source: str | Path,
+    *,
+    lora_attn_modules: tuple[AttentionModule, ...] | list[AttentionModule] = ("q_proj", "v_proj"),
+    apply_lora_to_mlp: bool = False,
+    apply_lora_to_output: bool = False,
+    lora_rank: Annotated[int, Gt(0)] = 8,
+    lora_alpha: Annotated[float, Gt(0)] = 16,
+    lora_dropout: Annotated[float, Ge(0), Lt(1)] = 0.0,
+) -> Decoder:
+    """The model that `source`'s config.json describes, with LoRA. It is on the meta device until it is loaded.
+
+    `output_proj` (or `o_proj`) is attention's output; `apply_lora_to_output` adapts the head.
+    """
+    for name in lora_attn_modules:
+        if name not in _ATTENTION:
+            raise UserError(f"lora_attn_modules: no layer is named '{name}'. {suggest(name, _ATTENTION)}")
+    targets = {_ATTENTION[name] for name in lora_attn_modules}
+    if apply_lora_to_mlp:
+        targets |= {"gate_proj", "up_proj", "down_proj"}
+    if apply_lora_to_output:
+        targets.add("lm_head")
+    if not targets:
+        raise UserError("Nothing would be trained. Set model.lora_attn_modules, or model.apply_lora_to_mlp=true.")
+    with torch.device("meta"):
+        model = Decoder(read_spec(model_folder(source)))
+    add_lora(model, targets, lora_rank, lora_alpha, lora_dropout)
+    return model

@@ -1,0 +1,130 @@
+"""The decoder. Its parameters have Hugging Face's names, so checkpoints need no key map."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from tunekit.batch import Batch
+from tunekit.models.spec import ModelSpec
+from tunekit.modules.attention import Attend
+from tunekit.modules.backend import Backend
+from tunekit.modules.head import Score, score_in_chunks
+from tunekit.modules.linear import Linear
+from tunekit.modules.mlp import MLP
+from tunekit.modules.norm import RMSNorm
+from tunekit.modules.rope import rotate
+from tunekit.modules.saving import LeanSaving
+from tunekit.plan import Recompute
+
+
+class Context(NamedTuple):
+    """What every layer needs for one batch."""
+
+    attend: Attend
+    cos: Tensor
+    sin: Tensor
+    dtype: torch.dtype
+    recompute: Recompute
+
+    def run(self, part: Recompute, function: Callable[..., Tensor], *args: Any) -> Tensor:
+        """Call `function`; if it is the part to recompute, keep only its inputs for the backward pass."""
+        result: Tensor = checkpoint(function, *args, use_reentrant=False) if part == self.recompute else function(*args)
+        return result
+
+
+class Attention(nn.Module):
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.head_size = spec.head_size
+        self.q_proj = Linear(spec.width, spec.heads * spec.head_size, spec.qkv_bias)
+        self.k_proj = Linear(spec.width, spec.kv_heads * spec.head_size, spec.qkv_bias)
+        self.v_proj = Linear(spec.width, spec.kv_heads * spec.head_size, spec.qkv_bias)
+        self.o_proj = Linear(spec.heads * spec.head_size, spec.width, spec.output_bias)
+        self.q_norm = RMSNorm(spec.head_size, spec.norm_eps) if spec.qk_norm else None
+        self.k_norm = RMSNorm(spec.head_size, spec.norm_eps) if spec.qk_norm else None
+
+    def forward(self, x: Tensor, context: Context, keep: Tensor | None) -> Tensor:
+        q, k, v = (each(x).unflatten(1, (-1, self.head_size)) for each in (self.q_proj, self.k_proj, self.v_proj))
+        mixed = context.run("product", self._mix, q, k, v, context)
+        output: Tensor = self.o_proj(_rows(mixed, keep))
+        return output
+
+    def _mix(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        if self.q_norm and self.k_norm:
+            q, k = self.q_norm(q, context.dtype), self.k_norm(k, context.dtype)
+        return context.attend(rotate(q, context.cos, context.sin), rotate(k, context.cos, context.sin), v)
+
+
+class Layer(nn.Module):
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(spec.width, spec.norm_eps)
+        self.self_attn = Attention(spec)
+        self.post_attention_layernorm = RMSNorm(spec.width, spec.norm_eps)
+        self.mlp = MLP(spec.width, spec.mlp_width, spec.mlp_bias)
+
+    def forward(self, x: Tensor, context: Context, keep: Tensor | None) -> Tensor:
+        """`x` is the fp32 residual stream. With `keep`, only those rows are finished and returned."""
+        x = _rows(x, keep) + context.run("attention", self._attend, x, context, keep)
+        output: Tensor = x + self.mlp(self.post_attention_layernorm(x, context.dtype))
+        return output
+
+    def _attend(self, x: Tensor, context: Context, keep: Tensor | None) -> Tensor:
+        output: Tensor = self.self_attn(self.input_layernorm(x, context.dtype), context, keep)
+        return output
+
+
+class Body(nn.Module):
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.embed_tokens = nn.Embedding.from_pretrained(torch.empty(spec.vocab_size, spec.width), freeze=False)
+        self.layers = nn.ModuleDict({str(index): Layer(spec) for index in range(spec.layers)})
+        self.norm = RMSNorm(spec.width, spec.norm_eps)
+
+
+class Decoder(nn.Module):
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.model = Body(spec)
+        self.lm_head = Linear(spec.width, spec.vocab_size, bias=False)
+        self.tie_head()
+
+    def tie_head(self) -> None:
+        if self.spec.tied:
+            self.lm_head.weight = self.model.embed_tokens.weight
+
+    def forward(self, batch: Batch, attend: Attend, score: Score, backend: Backend, recompute: Recompute) -> Tensor:
+        """The scores of the batch's targets."""
+        cos, sin = self.spec.rope.angles(batch.positions, self.spec.head_size)
+        context = Context(attend, cos, sin, backend.compute, recompute)
+        x = self.model.embed_tokens(batch.tokens).float()
+        *earlier, last = self.model.layers.values()
+        call = _compiled_call() if backend.compile else _call
+        with LeanSaving(backend):
+            for layer in earlier:
+                x = context.run("layer", call, layer, x, context, None)
+            x = context.run("layer", call, last, x, context, batch.head_select)  # nothing later needs the other rows
+        hidden = self.model.norm(x, backend.compute)
+        scores = score_in_chunks(self.lm_head, hidden, batch.head_targets, score, backend.head_chunk)
+        return _rows(scores, batch.head_index)
+
+
+def _call(layer: Layer, x: Tensor, context: Context, keep: Tensor | None) -> Tensor:
+    output: Tensor = layer(x, context, keep)
+    return output
+
+
+@cache
+def _compiled_call() -> Callable[..., Tensor]:
+    """All layers share one compiled function, so depth adds no compile time."""
+    return torch.compile(_call)
+
+
+def _rows(x: Tensor, index: Tensor | None) -> Tensor:
+    # Unlike x[index], this has a repeatable backward pass where indices repeat.
+    return x if index is None else x.index_select(0, index)

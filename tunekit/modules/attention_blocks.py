@@ -1,0 +1,105 @@
+"""Portable attention: plain matrix products on blocks of queries, each against the keys that it can see.
+
+Probabilities are computed again in the backward pass, so memory grows linearly with the tokens.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tunekit.modules.backend import Backend
+
+
+class _Block(NamedTuple):
+    queries: slice
+    keys: slice | Tensor
+    open_keys: int  # every query of the block sees this many of the first keys
+    bias: Tensor  # [queries, 1, other keys]: -inf where a key is hidden
+
+
+class BlockAttention:
+    def __init__(self, subtree_end: Tensor, backend: Backend) -> None:
+        ends = subtree_end.numpy()
+        size = max(64, backend.multiple)
+        self._blocks = [
+            _block(ends, start, min(start + size, len(ends)), backend) for start in range(0, len(ends), size)
+        ]
+
+    @torch.compiler.disable
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        output: Tensor = _Attention.apply(q, k, v, self._blocks)
+        return output
+
+
+def _block(ends: np.ndarray, start: int, stop: int, backend: Backend) -> _Block:
+    keys = np.flatnonzero(ends[:stop] > start)
+    open_keys = int(np.count_nonzero(ends[:start] >= stop))  # ancestors of the whole block, so they come first
+    others, queries = keys[open_keys:], np.arange(start, stop)[:, None]
+    bias = np.where((others <= queries) & (queries < ends[others]), np.float32(0), np.float32(-np.inf))
+    if filler := -len(keys) % backend.multiple:
+        keys = np.pad(keys, (0, filler))
+        bias = np.pad(bias, ((0, 0), (0, filler)), constant_values=-np.inf)
+    unbroken = not filler and keys[0] + len(keys) == stop
+    return _Block(
+        slice(start, stop),
+        slice(int(keys[0]), stop) if unbroken else torch.from_numpy(keys).to(backend.device),
+        open_keys,
+        torch.from_numpy(bias[:, None]).to(backend.device, backend.compute),
+    )
+
+
+def _by_group(x: Tensor, kv_heads: int) -> Tensor:
+    """[T, heads x size] to [kv_heads, T, group x size], so that one product serves a whole group of heads."""
+    return x.reshape(len(x), kv_heads, -1).transpose(0, 1).contiguous()
+
+
+def _take(x: Tensor, keys: slice | Tensor) -> Tensor:
+    return x[:, keys] if isinstance(keys, slice) else x.index_select(1, keys)
+
+
+def _add_product(total: Tensor, keys: slice | Tensor, left: Tensor, right: Tensor) -> None:
+    if isinstance(keys, slice):
+        total[:, keys].add_(left @ right)
+    else:
+        total.index_add_(1, keys, (left @ right).to(total.dtype))
+
+
+def _probabilities(q: Tensor, k: Tensor, block: _Block) -> Tensor:
+    scores = q @ k.mT
+    scores.view(len(q), len(block.bias), -1, k.shape[1])[..., block.open_keys :].add_(block.bias)
+    return torch.softmax(scores, -1, out=scores)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: list[_Block]) -> Tensor:
+        ctx.save_for_backward(q, k, v)
+        ctx.blocks = blocks
+        tokens, kv_heads, size = k.shape
+        q, k, v = (_by_group(x, kv_heads) for x in (q, k * size**-0.5, v))
+        output = q.new_empty(tokens, kv_heads, q.shape[-1])
+        for block in blocks:
+            queries = q[:, block.queries].view(kv_heads, -1, size)
+            mixed = _probabilities(queries, _take(k, block.keys), block) @ _take(v, block.keys)
+            output[block.queries] = mixed.view(kv_heads, len(block.bias), -1).transpose(0, 1)
+        return output.view(tokens, -1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        q, k, v = ctx.saved_tensors
+        tokens, kv_heads, size = k.shape
+        q, k, v, grad = (_by_group(x, kv_heads) for x in (q, k * size**-0.5, v, grad))
+        grad_q = q.new_empty(tokens, kv_heads, q.shape[-1])
+        grad_k, grad_v = (torch.zeros_like(k, dtype=torch.float32) for _ in range(2))  # many blocks add up here
+        for block in ctx.blocks:
+            queries, upstream = (x[:, block.queries].view(kv_heads, -1, size) for x in (q, grad))
+            keys = _take(k, block.keys)
+            probabilities = _probabilities(queries, keys, block)
+            _add_product(grad_v, block.keys, probabilities.mT, upstream)
+            grad_scores = upstream @ _take(v, block.keys).mT
+            grad_scores = torch._softmax_backward_data(grad_scores, probabilities, -1, q.dtype)
+            _add_product(grad_k, block.keys, grad_scores.mT, queries)
+            grad_q[block.queries] = (grad_scores @ keys).view(kv_heads, len(block.bias), -1).transpose(0, 1)
+        return grad_q.view(tokens, -1, size), grad_k.mul_(size**-0.5).transpose(0, 1), grad_v.transpose(0, 1), None

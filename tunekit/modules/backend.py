@@ -1,0 +1,71 @@
+"""Which device, number formats and kernels a run uses."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+from tunekit.errors import UserError
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Backend:
+    device: torch.device
+    weights: torch.dtype  # of frozen weights, and of activations kept for the backward pass
+    compute: torch.dtype  # of matrix products
+    flex: bool = False  # one fused attention kernel, in place of the portable blocks
+    compile: bool = False
+    offload: bool = False  # kept activations wait in the host's memory
+
+    @property
+    def multiple(self) -> int:
+        """Token counts are rounded up to this. Only fp32 products on a CPU cost nothing for a new shape."""
+        shape_free = self.device.type == "cpu" and self.compute == torch.float32 and not self.compile
+        return 1 if shape_free else 128
+
+    @property
+    def head_chunk(self) -> int:
+        """The rows of logits that exist at a time."""
+        return 1024 if self.device.type == "cuda" else 256
+
+
+def choose_backend(device: str, dtype: str, *, compile: bool = False, offload: bool = False) -> Backend:
+    """The device need not be present, so that a run can be checked on another machine."""
+    if dtype not in DTYPES:
+        raise UserError(f"dtype cannot be {dtype!r}. Choose bf16 or fp32.")
+    if device == "auto":
+        device = next(kind for kind in ("cuda", "mps", "cpu") if _count(kind))
+    if not re.fullmatch(r"cpu|mps|cuda(:(0|[1-9]\d?))?", device):
+        raise UserError(f"device cannot be {device!r}. Choose cpu, cuda, cuda:N, mps or auto.")
+    chosen = torch.device(device)
+    compute = DTYPES[dtype] if _has_fast_bf16(chosen) else torch.float32
+    return Backend(
+        chosen, DTYPES[dtype], compute, _is_ampere_or_later(chosen), compile, offload and device[:4] == "cuda"
+    )
+
+
+def absence(device: torch.device) -> str | None:
+    """Why the device cannot be used, if it cannot."""
+    if (device.index or 0) < (count := _count(device.type)):
+        return None
+    return (
+        f"device={device}, but PyTorch finds {count or 'no'} {device.type} device{'s' * (count > 1)} on this machine. "
+        "Set device=auto to use what there is, or device=cpu."
+    )
+
+
+def _count(kind: str) -> int:
+    return torch.cuda.device_count() if kind == "cuda" else int(kind != "mps" or torch.backends.mps.is_available())
+
+
+def _is_ampere_or_later(device: torch.device) -> bool:
+    return device.type == "cuda" and (bool(absence(device)) or torch.cuda.get_device_capability(device) >= (8, 0))
+
+
+def _has_fast_bf16(device: torch.device) -> bool:
+    """Without hardware for it, a bf16 product runs many times slower than converting to fp32 first."""
+    if device.type == "cpu":
+        return torch.cpu._is_avx512_bf16_supported()
+    return device.type == "mps" or _is_ampere_or_later(device)

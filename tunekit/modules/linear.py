@@ -1,0 +1,67 @@
+"""A linear layer whose frozen weight may be stored narrower than it computes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_CAST_ELEMENTS = 1 << 21  # converted at a time, so that a whole wide copy of a large weight never exists
+
+
+class Linear(nn.Linear):
+    """Computes in the dtype of its input, which is [tokens, features]."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.to(input.dtype)
+        if self.weight.dtype == input.dtype or self.weight.requires_grad:
+            return F.linear(input, self.weight.to(input.dtype), bias)
+        output: Tensor = _FrozenProduct.apply(input, self.weight)
+        return output if bias is None else output + bias
+
+    def reset_parameters(self) -> None:
+        """Weights come from a checkpoint."""
+
+
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T` in the dtype of x."""
+    if _whole(x, weight):
+        return x @ weight.to(x.dtype).T
+    output = x.new_empty(len(x), len(weight))
+    for rows, block in _blocks(weight, x.dtype):
+        torch.mm(x, block.T, out=output[:, rows])
+    return output
+
+
+def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
+    """`grad @ weight` in the dtype of grad."""
+    if _whole(grad, weight):
+        return grad @ weight.to(grad.dtype)
+    output = grad.new_zeros(len(grad), weight.shape[1])
+    for rows, block in _blocks(weight, grad.dtype):
+        output.addmm_(grad[:, rows], block)
+    return output
+
+
+def _whole(x: Tensor, weight: Tensor) -> bool:
+    return weight.dtype == x.dtype or weight.numel() <= _CAST_ELEMENTS or torch.compiler.is_compiling()
+
+
+def _blocks(weight: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    step = max(256, _CAST_ELEMENTS // weight.shape[1] // 64 * 64)
+    for start in range(0, len(weight), step):
+        yield slice(start, start + step), weight[start : start + step].to(dtype)
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """Converts the weight again in the backward pass; autograd would keep the wide copy."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        return product(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return input_gradient(grad, ctx.saved_tensors[0]), None

@@ -1,0 +1,135 @@
+"""Runs a step's micro-batches forward and backward on one device."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from tunekit.adapters.lora import adapters
+from tunekit.batch import Batch, Example, build_batch, tree_size
+from tunekit.checkpoint import HFCheckpointer
+from tunekit.data import Loader
+from tunekit.errors import UserError
+from tunekit.losses import Objective
+from tunekit.models.decoder import Decoder
+from tunekit.modules.attention import tree_attention
+from tunekit.modules.backend import choose_backend
+from tunekit.modules.head import Score
+from tunekit.parallel.memory import is_out_of_memory
+from tunekit.parallel.microbatches import Microbatch, cut
+from tunekit.parallel.planning import Chosen, choose_plan
+from tunekit.parallel.startup import working_backend
+from tunekit.plan import Plan
+from tunekit.terminal import note, warn
+
+_SAMPLED_STEPS = 4
+
+
+class Engine:
+    """`activation_checkpointing` sets the plan's `recompute` where that is left open."""
+
+    chosen: Chosen
+
+    def __init__(
+        self,
+        model: Decoder,
+        plan: Plan | None = None,
+        *,
+        device: str = "auto",
+        dtype: str = "bf16",
+        compile: bool = False,
+        activation_checkpointing: bool | None = None,
+        activation_offloading: bool = False,
+    ) -> None:
+        self.model = model
+        self.backend = choose_backend(device, dtype, compile=compile, offload=activation_offloading)
+        self.plan = plan or Plan()
+        if self.plan.recompute is None and activation_checkpointing is not None:
+            self.plan = replace(self.plan, recompute="layer" if activation_checkpointing else "none")
+        if activation_offloading and not self.backend.offload:
+            note(f"enable_activation_offloading has no effect on {self.backend.device.type}.")
+        if self.plan.share_prefixes and any(layer.dropout for layer in adapters(model).values()):
+            note("Prefix sharing is off, because with dropout each sequence draws its own noise.")
+            self.plan = replace(self.plan, share_prefixes=False)
+
+    def choose_plan(self, data: Loader) -> None:
+        entries = data.dataset.entries
+        # With sharing inside an example, either of these two may be the largest.
+        largest = (data.dataset[int(entries[key].argmax())] for key in ("tokens", "longest"))
+        longest = max(map(self._size, largest))
+        self.chosen = choose_plan(self.plan, self.model, self.backend, list(islice(data, _SAMPLED_STEPS)), longest)
+
+    def load(self, checkpointer: HFCheckpointer, seed: int) -> None:
+        """Move the model from the meta device to the real one."""
+        if self.backend.device.type == "cuda" and self.backend.device.index is not None:
+            torch.cuda.set_device(self.backend.device)
+        try:
+            checkpointer.load(self.model, self.backend.device, self.backend.weights)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise UserError(f"The weights alone do not fit on {self.backend.device}. Use a smaller model.") from error
+        generator = torch.Generator().manual_seed(seed)
+        for layer in adapters(self.model).values():
+            layer.initialise(generator)
+        self.backend = working_backend(self.model, self.backend)
+
+    def scores(self, batch: Batch, score: Score) -> Tensor:
+        """The score of each of the batch's targets. The batch is on the CPU."""
+        attend = tree_attention(batch.subtree_end, self.backend)
+        result: Tensor = self.model(batch.to(self.backend.device), attend, score, self.backend, self.chosen.recompute)
+        return result
+
+    def run(self, examples: Sequence[Example], objective: Objective, count: float) -> tuple[dict[str, Tensor], int]:
+        """The objective's sums, each divided by `count`, and the number of tokens computed.
+
+        With gradients enabled, this leaves the loss's gradient in the model. A step that runs out of memory is
+        tried again with a smaller plan.
+        """
+        while True:
+            microbatches = cut(examples, self.chosen.microbatch_tokens, self.chosen.share_prefixes)
+            try:
+                return self._run(microbatches, objective, count)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            self._shrink(microbatches)  # outside the handler, whose traceback holds the step's tensors
+
+    def _run(self, microbatches: list[Microbatch], objective: Objective, count: float) -> tuple[dict[str, Tensor], int]:
+        if torch.is_grad_enabled():
+            self.model.zero_grad()
+        totals: dict[str, Tensor] = {}
+        computed = 0
+        for examples, _ in microbatches:
+            batch = build_batch(examples, share_prefixes=self.chosen.share_prefixes, multiple=self.backend.multiple)
+            result = objective.loss(self.scores(batch, objective.score), batch.to(self.backend.device))
+            sums = result if isinstance(result, Mapping) else {"loss": result}
+            if not isinstance(sums.get("loss"), Tensor) or sums["loss"].ndim:
+                raise UserError(f"{type(objective).__name__}.loss must return one sum, or a mapping with it as 'loss'.")
+            if torch.is_grad_enabled():
+                (sums["loss"] / count).backward()
+            for name, value in sums.items():
+                totals[name] = totals.get(name, 0) + torch.as_tensor(value).detach() / count
+            computed += batch.computed_tokens
+        return totals, computed
+
+    def _size(self, example: Example) -> int:
+        return tree_size(example.sequences) if self.plan.share_prefixes else example.token_count
+
+    def _shrink(self, microbatches: list[Microbatch]) -> None:
+        longest = max(self._size(example) for each in microbatches for example in each.examples)
+        largest = max(each.tokens for each in microbatches)
+        smaller = self.chosen.smaller(largest, longest, may_recompute=self.plan.recompute is None)
+        if smaller is None:
+            fix = "" if self.chosen.recompute == "layer" else "set plan.recompute=layer, "
+            raise UserError(
+                f"Out of memory on {self.backend.device} with one example of {longest:,} tokens. "
+                f"To make it fit, {fix}lower tokenizer.max_seq_len, or use a smaller model."
+            )
+        self.chosen = smaller
+        warn(
+            f"Out of memory. The step runs again with plan.microbatch_tokens={smaller.microbatch_tokens} "
+            f"and plan.recompute={smaller.recompute}, which give the same result."
+        )

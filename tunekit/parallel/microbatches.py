@@ -1,0 +1,45 @@
+"""Cuts a step's examples into micro-batches, keeping those that share a prefix together."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from tunekit.batch import Example, common_prefix, tree_size
+
+_OVERHEAD = 32  # what starting a micro-batch costs at the least, in tokens
+
+
+class Microbatch(NamedTuple):
+    examples: list[Example]
+    tokens: int  # after sharing; at most this many
+
+
+def cut(examples: Sequence[Example], budget: int, share_prefixes: bool) -> list[Microbatch]:
+    """Micro-batches of at most `budget` tokens. An example that is longer than that runs alone.
+
+    In sorted order, examples with a common prefix are neighbours. Of all the ways to cut that order, this takes the
+    cheapest: few micro-batches, few prefixes computed twice, and even sizes where that costs nothing.
+    """
+    if share_prefixes:
+        examples = sorted(examples, key=lambda example: example.sequences[-1].tokens.tobytes())
+    last = [example.sequences[-1].tokens for example in examples]
+    shared = np.array([0, *(common_prefix(a, b) * share_prefixes for a, b in pairwise(last))])
+    alone = np.array([tree_size(example.sequences) if share_prefixes else example.token_count for example in examples])
+    running = np.concatenate([[0], np.cumsum(alone - shared)])
+
+    cost, starts = np.zeros(len(examples) + 1), [0]
+    for stop in range(1, len(examples) + 1):
+        sizes = running[stop] - running[:stop] + shared[:stop]  # of examples[start:stop], for every start
+        options = cost[:stop] + _OVERHEAD + sizes + sizes * (sizes / budget / 100)
+        options[:-1][sizes[:-1] > budget] = np.inf
+        starts.append(int(options.argmin()))
+        cost[stop] = options.min()
+
+    microbatches, stop = [], len(examples)
+    while stop:
+        start = starts[stop]
+        microbatches.append(Microbatch(list(examples[start:stop]), int(running[stop] - running[start] + shared[start])))
+        stop = start
+    return microbatches[::-1]

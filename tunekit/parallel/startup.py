@@ -1,0 +1,73 @@
+"""Compares the fast kernels with the portable path on a small batch, before a run relies on them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tunekit.adapters.lora import adapters
+from tunekit.batch import Example, TokenSequence, build_batch
+from tunekit.models.decoder import Decoder
+from tunekit.modules.attention import tree_attention
+from tunekit.modules.backend import Backend
+from tunekit.modules.head import target_log_probs
+from tunekit.parallel.memory import is_out_of_memory
+from tunekit.terminal import warn
+
+# Relative error allowed in scores and gradients. A wrong mask or kernel gives errors near 1.
+_TOLERANCE = {torch.float32: 0.05, torch.bfloat16: 0.3}
+
+
+def working_backend(model: Decoder, wanted: Backend) -> Backend:
+    """`wanted`, less whatever fails or disagrees with plain fp32 products."""
+    portable = replace(wanted, compute=torch.float32, flex=False, compile=False, offload=False)
+    if wanted.device.type == "cpu" and not wanted.compile:
+        return wanted
+    expected = None
+    for backend, dropped in _simpler_and_simpler(wanted):
+        try:
+            expected = expected or _probe(model, portable)
+            pairs = zip(_probe(model, backend), expected, strict=True)
+            error = max(float(((got - true).norm() / true.norm()).nan_to_num(nan=1.0)) for got, true in pairs)
+            if error <= _TOLERANCE[backend.compute]:
+                return backend
+            reason = f"disagrees with the portable path by {error:.0%}"
+        except Exception as failure:  # compilers and drivers raise all sorts
+            if is_out_of_memory(failure):
+                return backend  # that says nothing against it, and the engine handles it
+            reason = f"failed ({type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]})"
+        warn(f"A trial batch on {backend.device} {reason}. Going on without {dropped}.")
+    return portable
+
+
+def _simpler_and_simpler(backend: Backend) -> Iterator[tuple[Backend, str]]:
+    """Each backend to try, with what is given up if it fails."""
+    steps = {
+        "torch.compile": {"compile": False},
+        "fused attention": {"flex": False},
+        "activation offloading": {"offload": False},
+        "bf16 products": {"compute": torch.float32},
+    }
+    for name, change in steps.items():
+        if (simpler := replace(backend, **change)) != backend:  # type: ignore[arg-type]
+            yield backend, name
+            backend = simpler
+
+
+def _probe(model: Decoder, backend: Backend) -> tuple[Tensor, Tensor]:
+    """Scores and gradients for a tree that has a shared prefix, a second root and filler, across kernel blocks."""
+    ids = np.random.RandomState(0).randint(min(model.spec.vocab_size, 2000), size=(4, 140))
+    rows = [np.r_[ids[0], ids[1, :70]], np.r_[ids[0], ids[2, :90]], ids[3, :50]]
+    examples = [Example([TokenSequence(row, np.arange(len(row)) >= len(row) - 40)]) for row in rows]
+    batch = build_batch(examples, multiple=backend.multiple)
+    was_training = model.training
+    try:
+        model.eval()  # no dropout
+        attend = tree_attention(batch.subtree_end, backend)
+        scores = model(batch.to(backend.device), attend, target_log_probs, backend, "none")
+        gradients = torch.autograd.grad(scores.sum(), [layer.lora_B for layer in adapters(model).values()])
+    finally:
+        model.train(was_training)
+    return scores.detach(), torch.cat([each.flatten() for each in gradients])

@@ -1,0 +1,73 @@
+"""The pre-flight report on a terminal."""
+
+from itertools import groupby
+
+from rich.text import Text
+
+from tunekit.batch import TokenSequence
+from tunekit.data.examples import Examples
+from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.preflight.report import Report
+from tunekit.terminal import console, gigabytes, printable, warn
+
+_BAR = 40
+_EXCERPT = 300  # characters shown from each end of a long stretch
+_STRETCHES = 12
+
+
+def show_summary(report: Report) -> None:
+    held_out = f", {report.val_rows:,} for validation" if report.val_rows else ""
+    shapes = f" ({', '.join(report.shapes)})" if report.shapes else ""
+    computed = f", computed in {report.compute_dtype}" if report.compute_dtype != report.dtype else ""
+    available = f" of {gigabytes(report.available_memory_bytes)} available" if report.available_memory_bytes else ""
+    lines = {
+        "Rows": f"{report.rows_read:,} read{shapes}: {report.rows_kept:,} kept, {report.rows_cut:,} of them cut, "
+        f"{report.rows_dropped:,} dropped{held_out}",
+        "Tokens": f"{report.tokens:,}, of which {report.supervised_tokens:,} are trained "
+        f"({report.supervised_tokens / report.tokens:.0%})",
+        "Steps": f"{report.steps:,} of up to {report.global_batch_size:,} rows",
+        "Parameters": f"{report.parameters:,}, of which {report.trainable_parameters:,} are trained",
+        "Device": f"{report.device}, {report.dtype}{computed}",
+        "Plan": " ".join(f"{name}={str(value).lower()}" for name, value in report.plan.items()),
+        "Memory": f"about {gigabytes(report.peak_memory_bytes)} at the peak{available}",
+    }
+    for title, line in lines.items():
+        console.print(Text.assemble((f"{title:<12}", "bold"), line))
+
+
+def show_warnings(report: Report) -> None:
+    for warning in report.warnings:
+        warn(warning)
+
+
+def show_histogram(report: Report) -> None:
+    console.print("Tokens in a row's longest sequence", style="bold")
+    tallest = max(each["rows"] for each in report.length_histogram)
+    for each in report.length_histogram:
+        bar = "#" * -(-each["rows"] * _BAR // tallest)
+        console.print(f"{each['from']:>8,} to {each['to']:<8,}{bar} {each['rows']:,}")
+
+
+def show_examples(examples: Examples, tokenizer: ChatTokenizer) -> None:
+    """The first row, the shortest and the longest."""
+    lengths = examples.entries["longest"]
+    for number, title in {int(lengths.argmin()): "shortest", int(lengths.argmax()): "longest", 0: "first"}.items():
+        origin, row = examples.place(number)
+        console.print(f"\nThe {title} row ({printable(origin)} {row}); trained text is in [[ ]]", style="bold")
+        for index, sequence in enumerate(examples[number].sequences[-2:]):
+            if index:
+                console.print("The same row, with more turns", style="bold")
+            console.print(_marked(sequence, tokenizer))
+
+
+def _marked(sequence: TokenSequence, tokenizer: ChatTokenizer) -> Text:
+    pairs = zip(sequence.tokens.tolist(), sequence.mask.tolist(), strict=True)
+    stretches = []
+    for trained, run in groupby(pairs, key=lambda pair: pair[1]):
+        text = printable(tokenizer.vocabulary.decode([token for token, _ in run]))
+        if len(text) > 3 * _EXCERPT:
+            text = f"{text[:_EXCERPT]} ... ({len(text) - 2 * _EXCERPT:,} more characters) ... {text[-_EXCERPT:]}"
+        stretches.append(Text(f"[[{text}]]", "green") if trained else Text(text, "dim"))
+    if len(stretches) > _STRETCHES:
+        stretches[_STRETCHES // 2 : -_STRETCHES // 2] = [Text("\n... (more turns) ...\n")]
+    return Text().join(stretches)

@@ -1,0 +1,153 @@
+"""Gathers the facts and the warnings of a described run."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tunekit.data.examples import Examples
+from tunekit.data.findings import FINDINGS, describe
+from tunekit.data.split import Share
+from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.errors import UserError
+from tunekit.hub import has_weights
+from tunekit.modules.backend import DTYPES, absence
+from tunekit.parallel.memory import available_memory
+from tunekit.preflight.stop_token import unlearnable_stop
+from tunekit.terminal import gigabytes
+from tunekit.training import Trainer
+
+_BINS = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """`tunekit check --json` prints these fields. Kept rows include those that are cut or held out."""
+
+    rows_read: int
+    rows_kept: int
+    rows_cut: int
+    rows_dropped: int
+    train_rows: int
+    val_rows: int
+    shapes: dict[str, int]
+    rows_by_reason: dict[str, dict[str, list[int]]]
+    tokens: int  # of the training rows
+    supervised_tokens: int
+    length_histogram: list[dict[str, int]]
+    steps: int
+    global_batch_size: int
+    parameters: int
+    trainable_parameters: int
+    device: str
+    dtype: str
+    compute_dtype: str
+    plan: dict[str, object]
+    peak_memory_bytes: int
+    available_memory_bytes: int | None
+    warnings: list[str]
+
+
+def examine(trainer: Trainer, tokenizer: ChatTokenizer, val: Examples, *, download: bool) -> Report:
+    """The engine has chosen its plan. Weight files are looked at if they are at hand, or with `download`."""
+    train, engine, model = trainer.data.dataset, trainer.engine, trainer.model
+    findings, entries = train.findings + val.findings, train.entries
+    if not entries["targets"].any():
+        raise UserError("No token of the dataset is a target, so there is nothing to learn. Check its masks.")
+    if (largest := max(each.entries["largest_id"].max(initial=0) for each in (train, val))) >= model.spec.vocab_size:
+        raise UserError(
+            f"The data holds the token id {largest}, but the model has only {model.spec.vocab_size:,} tokens. "
+            "Check that tokenizer.source and model.source name the same model."
+        )
+    look_at_weights = download or has_weights(trainer.checkpointer.source)
+    if look_at_weights:
+        trainer.checkpointer.check(model)
+    available = available_memory(engine.backend.device)
+    warnings = [
+        absence(engine.backend.device),
+        *findings.warnings(),
+        *_overlaps(train, val),
+        _too_long(train, tokenizer),
+        _long_warmup(trainer),
+        _too_big(engine.chosen.peak_memory_bytes, available),
+        unlearnable_stop(trainer, tokenizer, findings.shapes, look_at_weights),
+    ]
+    names = {dtype: name for name, dtype in DTYPES.items()}
+    return Report(
+        rows_read=findings.rows_read,
+        rows_kept=findings.rows_read - findings.count("dropped"),
+        rows_cut=findings.count("cut"),
+        rows_dropped=findings.count("dropped"),
+        train_rows=len(train),
+        val_rows=len(val),
+        shapes=findings.shapes,
+        rows_by_reason={reason: findings.rows[reason] for reason in FINDINGS if reason in findings.rows},
+        tokens=int(entries["tokens"].sum()),
+        supervised_tokens=int(entries["targets"].sum()),
+        length_histogram=_histogram(entries["longest"]),
+        steps=trainer.total_steps,
+        global_batch_size=trainer.data.global_batch_size,
+        parameters=sum(each.numel() for each in model.parameters()),
+        trainable_parameters=sum(each.numel() for each in model.parameters() if each.requires_grad),
+        device=str(engine.backend.device),
+        dtype=names[engine.backend.weights],
+        compute_dtype=names[engine.backend.compute],
+        plan={name: getattr(engine.chosen, name) for name in vars(engine.plan)},
+        peak_memory_bytes=engine.chosen.peak_memory_bytes,
+        available_memory_bytes=available,
+        warnings=[warning for warning in warnings if warning],
+    )
+
+
+def _histogram(lengths: np.ndarray) -> list[dict[str, int]]:
+    low, high = int(lengths.min()), int(lengths.max())
+    width = (high - low) // _BINS + 1
+    counts = np.bincount((lengths - low) // width).tolist()
+    return [
+        {"from": low + index * width, "to": min(high, low + (index + 1) * width - 1), "rows": count}
+        for index, count in enumerate(counts)
+    ]
+
+
+def _overlaps(train: Examples, val: Examples) -> list[str | None]:
+    repeated = np.ones(len(train), bool)
+    repeated[np.unique(train.entries["content"], return_index=True)[1]] = False
+    same = np.isin(val.entries["content"], train.entries["content"])
+    same_prompt = np.isin(val.entries["prompt"], train.entries["prompt"]) & ~same
+    unfilled = isinstance(val, Share) and not len(val)
+    return [
+        _rows(train, repeated, "found to duplicate an earlier one, which weighs it more"),
+        _rows(val, same, "shared by validation and training, which flatters val_loss"),
+        _rows(val, same_prompt, "in validation with a prompt shared by a training row; see dataset.group_column"),
+        "val_fraction holds out no row of so few, so there is no validation." if unfilled else None,
+    ]
+
+
+def _too_long(train: Examples, tokenizer: ChatTokenizer) -> str | None:
+    limit = tokenizer.model_limit or np.inf
+    return _rows(train, train.entries["longest"] > limit, f"longer than the model's own limit of {limit:,} tokens")
+
+
+def _rows(examples: Examples, chosen: np.ndarray, what: str) -> str | None:
+    places: dict[str, list[int]] = {}
+    for origin, number in map(examples.place, np.flatnonzero(chosen).tolist()):
+        places.setdefault(origin, []).append(number)
+    return describe(what, places) if places else None
+
+
+def _long_warmup(trainer: Trainer) -> str | None:
+    warmup = getattr(trainer.rehearse(), "warmup_steps", 0)
+    if warmup < trainer.total_steps:
+        return None
+    return (
+        f"The warmup of {warmup} steps is longer than the run of {trainer.total_steps}, so the learning rate is never "
+        "reached. Lower lr_scheduler.num_warmup_steps, or set it to null."
+    )
+
+
+def _too_big(needed: int, available: int | None) -> str | None:
+    if available is None or needed <= available:
+        return None
+    return (
+        f"The run needs about {gigabytes(needed)} of memory, but {gigabytes(available)} is available. "
+        "Lower tokenizer.max_seq_len, set plan.recompute=layer, or use a smaller model."
+    )
