@@ -1,12 +1,12 @@
 """Finds the recipes, configs and sample data that ship with tunekit."""
 
+from importlib.resources import files
 from pathlib import Path
 
-from tunekit import configs, recipes
 from tunekit.errors import UserError, suggest
 
-CONFIGS = Path(configs.__file__).parent
-RECIPES = Path(recipes.__file__).parent
+CONFIGS = Path(str(files("tunekit.configs")))
+RECIPES = Path(str(files("tunekit.recipes")))
 DEFAULTS = CONFIGS / "defaults.yaml"
 SAMPLES = CONFIGS / "samples"
 

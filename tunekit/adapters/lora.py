@@ -69,8 +69,8 @@ class _LoRA(torch.autograd.Function):
         scale: float,
     ) -> Tensor:
         source = x if dropped is None else dropped
-        narrow = source @ a.to(x.dtype).T
-        output = product(x, weight).addmm_(narrow, b.to(x.dtype).T, alpha=scale)
+        narrow = a.to(x.dtype) @ source.T  # [rank, tokens]: such thin products are fastest with the rank first
+        output = product(x, weight).addmm_(narrow.T, b.to(x.dtype).T, alpha=scale)
         ctx.save_for_backward(source, narrow, weight, a, b)
         ctx.scale, ctx.has_dropout = scale, dropped is not None
         return output if bias is None else output.add_(bias)
@@ -79,14 +79,14 @@ class _LoRA(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         source, narrow, weight, a, b = ctx.saved_tensors
         a = a.to(grad.dtype)
-        grad_narrow = (grad @ b.to(grad.dtype)).mul_(ctx.scale)
+        grad_narrow = (b.to(grad.dtype).T @ grad.T).mul_(ctx.scale)
         grad_x = grad_dropped = None
         if ctx.needs_input_grad[0]:
             grad_x = input_gradient(grad, weight)
             if ctx.has_dropout:
-                grad_dropped = grad_narrow @ a
+                grad_dropped = grad_narrow.T @ a
             else:
-                grad_x.addmm_(grad_narrow, a)
+                grad_x.addmm_(grad_narrow.T, a)
         grad_bias = grad.sum(0) if ctx.needs_input_grad[3] else None
-        grad_b = (narrow.T @ grad).float().mul_(ctx.scale).T
-        return grad_x, grad_dropped, None, grad_bias, grad_narrow.T @ source, grad_b, None
+        grad_b = (narrow @ grad).float().mul_(ctx.scale).T
+        return grad_x, grad_dropped, None, grad_bias, grad_narrow @ source, grad_b, None

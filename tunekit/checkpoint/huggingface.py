@@ -116,7 +116,7 @@ class HFCheckpointer:
         write_json(folder / "generation_config.json", generation | {"eos_token_id": list(stop_ids)})
 
 
-def base_weights(model: Decoder) -> dict[str, nn.Parameter]:
+def base_weights(model: Decoder) -> dict[str, Tensor]:
     """The weights that a checkpoint holds: no adapters, and a tied head only as the embedding."""
     return {key: weight for key, weight in model.named_parameters() if ".lora_" not in key}
 

@@ -70,7 +70,8 @@ def validate(config: str, overrides: tuple[str, ...], recipe: str | None) -> Non
     """Check a config's keys, components and arguments. It needs no model, data or GPU."""
     from tunekit import launch
 
-    launch.load_config(config, overrides, defaults=recipe and getattr(launch.load_recipe(recipe), "DEFAULTS", None))
+    defaults = getattr(launch.load_recipe(recipe), "DEFAULTS", None) if recipe else None
+    launch.load_config(config, overrides, defaults=defaults)
     click.echo(f"{config} is valid.")
 
 

@@ -35,9 +35,9 @@ def _checkpoint_paths(node: Node, config: Node) -> None:
     if node.get("output_dir") == config["output_dir"]:
         del node["output_dir"]
     if isinstance(pattern := node.get("checkpoint_files"), dict):
-        if not str(last := pattern.get("max_filename")).isdecimal() or "filename_format" not in pattern:
+        if not (last := str(pattern.get("max_filename"))).isdecimal() or "filename_format" not in pattern:
             raise UserError("checkpointer.checkpoint_files must be a list, or hold filename_format and max_filename.")
-        numbers = [str(number).zfill(len(str(last))) for number in range(1, int(last) + 1)]
+        numbers = [str(number).zfill(len(last)) for number in range(1, int(last) + 1)]
         node["checkpoint_files"] = [pattern["filename_format"].format(number, last) for number in numbers]
 
 

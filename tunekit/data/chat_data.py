@@ -50,9 +50,11 @@ def chat_dataset(
     """
     if packed:
         note("dataset.packed changes nothing: no batch is ever padded, and a step counts rows, not packs.")
+    columns = dict(column_map or {})
+    if conversation_column and not columns.keys() & {"messages", "prompt", "instruction", "text"}:
+        columns["messages"] = conversation_column
     rules = Rules(
-        column_map=({"messages": conversation_column} if conversation_column and not column_map else {})
-        | (column_map or {}),
+        column_map=columns,
         train_on_input=train_on_input,
         last_reply_only=last_reply_only,
         new_system_prompt=new_system_prompt,

@@ -154,7 +154,7 @@ class ChatTokenizer:
         (folder / "tokenizer.json").write_text(self.vocabulary.definition, "utf-8")
         # A family's own class would rebuild the pipeline, and for SmolLM2 that loses its splitting of digits.
         plain = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
-        config = self._config | self._named | plain
+        config: dict[str, Any] = self._config | self._named | plain
         if self._source is not None:
             used = {name: value for name, value in self._settings.items() if name in self.template.names}
             config["chat_template"] = with_defaults(self._source, used)

@@ -80,7 +80,8 @@ def load_vocabulary(path: Path, merges: Path | None, folder: Path, config: Mappi
         return Vocabulary(_parsed(path, lambda: Tokenizer.from_str(read_text(path))))
     merges = merges or path.with_name("merges.txt")
     lines = [line for line in read_text(merges).split("\n") if line and not line.startswith("#version")]
-    bpe = _parsed(path, lambda: models.BPE(json.loads(read_text(path)), [tuple(line.split(" ")) for line in lines]))
+    pairs = [line.partition(" ")[::2] for line in lines]
+    bpe = _parsed(path, lambda: models.BPE(json.loads(read_text(path)), pairs))
     return Vocabulary(_completed(bpe, folder, config, llama=False))
 
 

@@ -19,12 +19,9 @@ class Objective(ABC):
         """What the summed loss is divided by: here, the number of targets."""
         return sum(example.target_count for example in examples)
 
-    def score(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Reduce a chunk of fp32 logits [n, vocabulary] to scores [n] or [n, k]: here, each target's log-probability.
-
-        A row's scores may depend only on that row, and on no trained parameter other than the model's.
-        """
-        return target_log_probs(logits, targets)
+    # Reduces a chunk of fp32 logits [n, vocabulary] and their targets [n] to scores [n] or [n, k]. Override it with a
+    # method. A row's scores may depend only on that row, and on no trained parameter other than the model's.
+    score = staticmethod(target_log_probs)
 
     @abstractmethod
     def loss(self, scores: Tensor, batch: Batch) -> Tensor | Mapping[str, Tensor]:

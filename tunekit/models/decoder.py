@@ -110,7 +110,7 @@ class Decoder(nn.Module):
                 x = context.run("layer", call, layer, x, context, None)
             x = context.run("layer", call, last, x, context, batch.head_select)  # nothing later needs the other rows
         hidden = self.model.norm(x, backend.compute)
-        scores = score_in_chunks(self.lm_head, hidden, batch.head_targets, score, backend.head_chunk)
+        scores = score_in_chunks(self.lm_head, hidden, batch.head_targets, score, backend)
         return _rows(scores, batch.head_index)
 
 

@@ -17,9 +17,9 @@ class FlexAttention:
         self._kernel = _compiled(dynamic=device.type != "cpu")
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        kernel = flex_attention if torch.compiler.is_compiling() else self._kernel
+        kernel: Any = flex_attention if torch.compiler.is_compiling() else self._kernel
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-        output: Any = kernel(q, k, v, block_mask=self._mask, enable_gqa=True)
+        output = kernel(q, k, v, block_mask=self._mask, enable_gqa=True)
         flat: Tensor = output[0].transpose(0, 1).flatten(1)
         return flat
 

@@ -27,8 +27,13 @@ class Backend:
 
     @property
     def head_chunk(self) -> int:
-        """The rows of logits that exist at a time."""
-        return 1024 if self.device.type == "cuda" else 256
+        """The whole rows of logits that exist at a time, for a scoring function that needs them."""
+        return 1024 if self.device.type == "cuda" else 128
+
+    @property
+    def head_tile(self) -> int:
+        """The logits that exist at a time otherwise. On a CPU they fit the cache."""
+        return 1 << 20 if self.device.type == "cpu" else 1 << 26
 
 
 def choose_backend(device: str, dtype: str, *, compile: bool = False, offload: bool = False) -> Backend:

@@ -4,8 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+
+from tunekit.modules.backend import Backend
+from tunekit.modules.linear import Linear, blocks
 
 # Takes logits [n, vocabulary] and target ids [n]. Returns [n] or [n, k]; each row depends on its own logits alone.
 Score = Callable[[Tensor, Tensor], Tensor]
@@ -13,22 +17,55 @@ Score = Callable[[Tensor, Tensor], Tensor]
 
 def target_log_probs(logits: Tensor, targets: Tensor) -> Tensor:
     """The log-probability of each row's target."""
-    scores: Tensor = _TargetLogProb.apply(logits, targets)
-    return scores
+    return -F.cross_entropy(logits, targets, reduction="none")
 
 
-def score_in_chunks(head: nn.Module, hidden: Tensor, targets: Tensor, score: Score, chunk: int) -> Tensor:
+def score_in_chunks(head: Linear, hidden: Tensor, targets: Tensor, score: Score, backend: Backend) -> Tensor:
     def run(rows: Tensor, row_targets: Tensor) -> Tensor:
         return score(head(rows).float(), row_targets)
 
     frozen = not any(parameter.requires_grad for parameter in head.parameters())
+    if frozen and score is target_log_probs:
+        scores: Tensor = _StreamedLogProbs.apply(hidden, head.weight, targets, backend.head_tile)
+        return scores
     parts = []
-    for rows, row_targets in zip(hidden.split(chunk), targets.split(chunk), strict=True):
-        if frozen and rows.requires_grad and torch.is_grad_enabled():
+    for rows, row_targets in zip(hidden.split(backend.head_chunk), targets.split(backend.head_chunk), strict=True):
+        if frozen and rows.requires_grad:
             parts.append(_FrozenHead.apply(rows, row_targets, run))
         else:
             parts.append(checkpoint(run, rows, row_targets, use_reentrant=False))
     return torch.cat(parts)
+
+
+class _StreamedLogProbs(torch.autograd.Function):
+    """`target_log_probs` of a frozen head and their gradient, in one pass over the vocabulary, a tile at a time.
+
+    The gradient is the target's row less the probability-weighted mean of all rows, so running sums suffice. The
+    target is kept out of those sums: for a confident row it would drown the rest in rounding.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, tile: int) -> Tensor:
+        own_rows = weight.index_select(0, targets).float()
+        own = (hidden * own_rows).sum(1, keepdim=True)
+        peak, others, mean_row = own, torch.zeros_like(own), torch.zeros_like(own_rows)
+        for rows, block in blocks(weight, hidden.dtype, step=max(256, tile // len(hidden) // 256 * 256)):
+            logits = (hidden @ block.T).float()
+            offset = targets[:, None] - rows.start
+            inside = offset.clamp(0, len(block) - 1)
+            logits.scatter_add_(1, inside, torch.where(offset == inside, -torch.inf, 0.0))
+            new_peak = torch.maximum(peak, logits.amax(1, keepdim=True))
+            odds, shrink, peak = logits.sub_(new_peak).exp_(), (peak - new_peak).exp_(), new_peak
+            others.mul_(shrink).add_(odds.sum(1, keepdim=True))
+            if ctx.needs_input_grad[0]:
+                mean_row.mul_(shrink).add_(odds.to(hidden.dtype) @ block)
+        total = others + (own - peak).exp()
+        ctx.save_for_backward(own_rows.mul_(others).sub_(mean_row).div_(total))
+        return (own - peak - total.log())[:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return grad[:, None] * ctx.saved_tensors[0], None, None, None
 
 
 class _FrozenHead(torch.autograd.Function):
@@ -51,19 +88,3 @@ class _FrozenHead(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (slopes,) = ctx.saved_tensors
         return (grad.reshape(len(grad), -1, 1) * slopes).sum(1), None, None
-
-
-class _TargetLogProb(torch.autograd.Function):
-    """Needs one more array of the logits' size in each pass; autograd's needs two in the backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        log_probs = logits.log_softmax(-1)
-        ctx.save_for_backward(log_probs, targets)
-        return log_probs.gather(1, targets[:, None])[:, 0]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        log_probs, targets = ctx.saved_tensors
-        grad = grad[:, None]
-        return log_probs.exp().mul_(-grad).scatter_add_(1, targets[:, None], grad), None

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_CAST_ELEMENTS = 1 << 21  # converted at a time, so that a whole wide copy of a large weight never exists
+_CAST_ELEMENTS = 1 << 20  # converted at a time, so that a whole wide copy of a large weight never exists
 
 
 class Linear(nn.Linear):
@@ -29,7 +29,7 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     if _whole(x, weight):
         return x @ weight.to(x.dtype).T
     output = x.new_empty(len(x), len(weight))
-    for rows, block in _blocks(weight, x.dtype):
+    for rows, block in blocks(weight, x.dtype):
         torch.mm(x, block.T, out=output[:, rows])
     return output
 
@@ -39,7 +39,7 @@ def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
     if _whole(grad, weight):
         return grad @ weight.to(grad.dtype)
     output = grad.new_zeros(len(grad), weight.shape[1])
-    for rows, block in _blocks(weight, grad.dtype):
+    for rows, block in blocks(weight, grad.dtype):
         output.addmm_(grad[:, rows], block)
     return output
 
@@ -48,8 +48,9 @@ def _whole(x: Tensor, weight: Tensor) -> bool:
     return weight.dtype == x.dtype or weight.numel() <= _CAST_ELEMENTS or torch.compiler.is_compiling()
 
 
-def _blocks(weight: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-    step = max(256, _CAST_ELEMENTS // weight.shape[1] // 64 * 64)
+def blocks(weight: Tensor, dtype: torch.dtype, step: int | None = None) -> Iterator[tuple[slice, Tensor]]:
+    """The weight in `dtype`, `step` rows at a time."""
+    step = step or max(256, _CAST_ELEMENTS // weight.shape[1] // 64 * 64)
     for start in range(0, len(weight), step):
         yield slice(start, start + step), weight[start : start + step].to(dtype)
 

@@ -17,7 +17,7 @@ from tunekit.models.decoder import Decoder
 from tunekit.modules.attention import tree_attention
 from tunekit.modules.backend import choose_backend
 from tunekit.modules.head import Score
-from tunekit.parallel.memory import is_out_of_memory
+from tunekit.parallel.memory import is_out_of_memory, release_freed_memory, reuse_freed_memory
 from tunekit.parallel.microbatches import Microbatch, cut
 from tunekit.parallel.planning import Chosen, choose_plan
 from tunekit.parallel.startup import working_backend
@@ -75,6 +75,9 @@ class Engine:
         for layer in adapters(self.model).values():
             layer.initialise(generator)
         self.backend = working_backend(self.model, self.backend)
+        if self.backend.device.type == "cpu":
+            release_freed_memory()
+            reuse_freed_memory()
 
     def scores(self, batch: Batch, score: Score) -> Tensor:
         """The score of each of the batch's targets. The batch is on the CPU."""

@@ -1,5 +1,7 @@
 """Estimates a run's peak memory from the model's shape, and measures it."""
 
+import ctypes
+import platform
 import sys
 
 import psutil
@@ -63,6 +65,19 @@ def peak_memory(device: torch.device) -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def reuse_freed_memory() -> None:
+    """glibc hands freed tensors back to the kernel, and faulting them in again takes a tenth of a CPU step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)  # the most that it allows
+
+
+def release_freed_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -85,7 +85,7 @@ class WandBLogger(Hook):
         folder = Path(self._log_dir or trainer.folder.path).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
         settings = wandb.setup().settings
-        mode = self._mode or settings.mode
+        mode: Any = self._mode or settings.mode
         if mode == "online" and not _is_logged_in(settings):
             mode = "offline"
             note(f"W&B has no login, so it logs offline, to {folder / 'wandb'}. `wandb sync` uploads that later.")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.errors import UserError
+from tunekit.parallel.memory import release_freed_memory
 from tunekit.terminal import console, gigabytes
 from tunekit.training.folder import check_unused, nearest_existing, publishing
 from tunekit.training.hook import Hook
@@ -31,6 +32,7 @@ class Save(Hook):
             )
 
     def on_end(self, trainer: Trainer) -> None:
+        release_freed_memory()  # room for a shard of merged weights
         root = _root(trainer)
         with publishing(root / "adapter") as folder:
             trainer.checkpointer.save_adapter(trainer.model, folder)

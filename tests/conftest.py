@@ -1,0 +1,39 @@
+import os
+from functools import cache
+
+import pytest
+import tiny
+import torch
+import transformers
+
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """Each test works in its own folder, with its own token cache, and sends nothing to W&B."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TUNEKIT_CACHE", str(tmp_path / ".cache"))
+    for name in [name for name in os.environ if name.startswith("WANDB_") or name == "FORCE_COLOR"]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    """The folder of a family's tiny model. Tests share it, so copy it before changing it."""
+    return cache(lambda family: tiny.write_model(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    from tunekit.hub import model_folder
+
+    return model_folder(tiny.SMOLLM2, weights=True)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

@@ -1,0 +1,70 @@
+"""Ways to drive tunekit from tests."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from click.testing import CliRunner
+
+from tunekit import launch
+from tunekit.cli import main
+
+
+def cli(*args):
+    """Run a command in this process. An exception other than a user's mistake fails the test."""
+    return CliRunner().invoke(main, [str(arg) for arg in args], catch_exceptions=False)
+
+
+def refused(*args):
+    """The message of a command that must end as a user's mistake."""
+    result = cli(*args)
+    assert result.exit_code == 2, result.output
+    return result.stderr
+
+
+def process(*args, **options):
+    """Run a command in a process of its own."""
+    command = [sys.executable, "-m", "tunekit", *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def settings(model, *overrides):
+    """Overrides for a short fp32 run into ./out. Later ones win."""
+    base = [f"base_model={model}", "output_dir=out", "device=cpu", "dtype=fp32", "seed=0", "val_fraction=0"]
+    return [*base, "global_batch_size=4", "max_steps=2", *overrides]
+
+
+def job(model, *overrides):
+    """The arguments of `run` or `check` for a short run."""
+    return ["lora_single_device", "--config", "qwen2_5_3b_lora", *settings(model, *overrides)]
+
+
+def build(model, *overrides):
+    return launch.build("lora_single_device", "qwen2_5_3b_lora", settings(model, *overrides))
+
+
+def train(model, *overrides):
+    trainer = build(model, *overrides)
+    trainer.run()
+    return trainer
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text("utf-8").splitlines()]
+
+
+def steps(folder="out"):
+    """The lines of metrics.jsonl that are training steps."""
+    return [line for line in read_lines(Path(folder, "metrics.jsonl")) if line["step"]]
+
+
+def write_rows(rows, path="data.jsonl"):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
+    return path
+
+
+def chat(*texts, **columns):
+    """A row whose turns alternate between the user and the assistant."""
+    roles = ["user", "assistant"] * len(texts)
+    return {"messages": [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)], **columns}

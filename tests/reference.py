@@ -1,0 +1,108 @@
+"""tunekit's engine beside transformers + PEFT, with the same non-zero adapter."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import peft
+import torch
+import transformers
+
+from tunekit import Example, Plan, TokenSequence
+from tunekit.adapters.lora import adapters
+from tunekit.batch import build_batch
+from tunekit.checkpoint import HFCheckpointer
+from tunekit.data import Loader
+from tunekit.losses import ChunkedCrossEntropy
+from tunekit.models import lora_decoder
+from tunekit.modules.head import target_log_probs
+from tunekit.parallel import Engine
+
+EVERY_LAYER = {"lora_attn_modules": ["q_proj", "k_proj", "v_proj", "output_proj"], "apply_lora_to_mlp": True}
+
+
+def random_examples(lengths, seed=0):
+    rng = np.random.default_rng(seed)
+    return [Example([TokenSequence(rng.integers(600, size=n), np.r_[rng.random(n - 1) < 0.6, True])]) for n in lengths]
+
+
+def random_tree(seed):
+    """Examples whose sequences branch off one another at any depth, with duplicates, prefixes and shared targets."""
+    rng = np.random.default_rng(seed)
+    rows = [rng.integers(600, size=rng.integers(2, 150))]
+    for _ in range(rng.integers(3, 10)):
+        parent = rows[rng.integers(len(rows))]
+        kept = rng.choice([0, len(parent), rng.integers(len(parent) + 1)], p=[0.15, 0.25, 0.6])
+        rows.append(np.r_[parent[:kept], rng.integers(600, size=max(rng.choice([0, 1, 3, 40, 90]), 2 - kept))])
+    sequences = [TokenSequence(row, rng.random(len(row)) < rng.choice([0, 0.3, 1])) for row in rows[1:]]
+    sequences.append(TokenSequence(rows[0], np.ones(len(rows[0]))))
+    return [Example(sequences[:2]), *(Example([each]) for each in sequences[2:])]
+
+
+def loaded_engine(folder, *, plan=None, device="cpu", dtype="fp32", backend=None, **lora):
+    """An engine whose adapter is non-zero. `backend` overrides fields of the one chosen for the device."""
+    engine = Engine(lora_decoder(folder, **EVERY_LAYER | lora), plan or Plan(), device=device, dtype=dtype)
+    engine.choose_plan(Loader(random_examples([300]), 1))
+    engine.load(HFCheckpointer(folder), seed=0)
+    engine.backend = replace(engine.backend, **backend or {})
+    generator = torch.Generator().manual_seed(1)
+    for layer in adapters(engine.model).values():
+        layer.lora_B.data.copy_(torch.randn(layer.lora_B.shape, generator=generator) * 0.02)
+    return engine
+
+
+def log_probs(engine, examples):
+    with torch.no_grad():
+        return engine.scores(build_batch(examples, multiple=engine.backend.multiple), target_log_probs).cpu()
+
+
+def loss_and_gradients(engine, examples, objective=None):
+    objective = objective or ChunkedCrossEntropy()
+    sums, _ = engine.run(examples, objective, objective.count(examples))
+    trained = {key: value.grad.cpu() for key, value in engine.model.named_parameters() if value.requires_grad}
+    return float(sums["loss"]), trained
+
+
+def hf_model(folder, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+
+def peft_twin(engine, folder, dtype=torch.float32):
+    """The engine's adapter, saved and then loaded by PEFT."""
+    with tempfile.TemporaryDirectory() as saved:
+        HFCheckpointer(folder).save_adapter(engine.model, Path(saved))
+        return peft.PeftModel.from_pretrained(hf_model(folder, dtype), saved, is_trainable=True)
+
+
+def hf_logits(model, examples):
+    """The logits that predict each target, and the targets. Each sequence runs alone."""
+    logits, targets = [], []
+    for sequence in (sequence for example in examples for sequence in example.sequences):
+        ids, mask = torch.tensor(sequence.tokens).long(), torch.tensor(sequence.mask)[1:]
+        logits.append(model(ids[None].to(model.device)).logits[0, :-1].cpu()[mask].float())
+        targets.append(ids[1:][mask])
+    return torch.cat(logits), torch.cat(targets)
+
+
+def hf_log_probs(model, examples):
+    logits, targets = hf_logits(model, examples)
+    return logits.log_softmax(-1).gather(1, targets[:, None])[:, 0]
+
+
+def hf_gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {
+        key.removeprefix("base_model.model.").removesuffix(".default.weight"): value.grad.float().cpu()
+        for key, value in model.named_parameters()
+        if value.requires_grad
+    }
+
+
+def gap(got, expected):
+    """The relative norm of the difference; of dicts, the worst entry's."""
+    if isinstance(expected, dict):
+        assert got.keys() == expected.keys()
+        return max(gap(got[key], expected[key]) for key in expected)
+    return float((got.detach() - expected.detach()).norm() / expected.detach().norm())

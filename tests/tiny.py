@@ -1,0 +1,100 @@
+"""Tiny models of each family, written by transformers, with random weights and the families' real chat templates."""
+
+import json
+from importlib.resources import files
+
+import torch
+import transformers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+from tunekit.bundled import SAMPLES
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FAMILIES = ["llama2", "llama3", "qwen2", "qwen3"]
+VOCABULARY = 640
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+# Between them: tied and untied heads, every kind of bias, grouped and plain heads, q/k norm and scaled RoPE.
+CONFIGS = {
+    "llama2": ("Llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}),
+    "llama3": ("Llama", {"tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE}),
+    "qwen2": ("Qwen2", {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
+    "qwen3": ("Qwen3", {"head_dim": 32, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
+}
+LLAMA2_TEMPLATE = (
+    "{% for message in messages %}"
+    "{% if message.role == 'assistant' %}{{ ' ' + message.content | trim + ' ' + eos_token }}"
+    "{% elif message.role == 'user' %}{{ bos_token + '[INST] ' + message.content | trim + ' [/INST]' }}"
+    "{% else %}{{ '<<SYS>>\\n' + message.content + '\\n<</SYS>>\\n\\n' }}{% endif %}{% endfor %}"
+)
+WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,%d}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def template(name):
+    return (files("trl") / "chat_templates" / f"{name}.jinja").read_text("utf-8")
+
+
+def write_tokenizer(family, folder):
+    """Returns the id of the end-of-turn token."""
+    qwen = family.startswith("qwen")
+    tokenizer = Tokenizer(models.BPE())
+    words = pre_tokenizers.Split(Regex(WORDS % (1 if qwen else 3)), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([words, to_bytes]), decoders.ByteLevel()
+    corpus = [*(SAMPLES / "requests.jsonl").read_text().splitlines(), *["system\n\n assistant\n\n\n  user"] * 50]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=600, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator(corpus, trainer)
+
+    if qwen:
+        tokenizer.normalizer = normalizers.NFC()
+        tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+        plain = ["<tool_call>", "</tool_call>", *(["<think>", "</think>"] if family == "qwen3" else [])]
+        tokenizer.add_tokens([AddedToken(text, normalized=False) for text in plain])
+        config = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+        config["chat_template"] = template("qwen2_5" if family == "qwen2" else "qwen3")
+    elif family == "llama3":
+        names = ["begin_of_text", "end_of_text", "start_header_id", "end_header_id", "eom_id", "eot_id"]
+        tokenizer.add_special_tokens([f"<|{name}|>" for name in names])
+        config = {"bos_token": "<|begin_of_text|>", "eos_token": "<|eot_id|>", "chat_template": template("llama3_2")}
+    else:
+        tokenizer.add_special_tokens(["<s>", "</s>"])
+        config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": LLAMA2_TEMPLATE}
+    if bos := config.get("bos_token"):
+        special = [(bos, tokenizer.token_to_id(bos))]
+        tokenizer.post_processor = processors.TemplateProcessing(f"{bos} $A", special_tokens=special)
+    config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    config["added_tokens_decoder"] = {
+        index: {"content": token.content, "special": token.special, "normalized": False}
+        for index, token in tokenizer.get_added_tokens_decoder().items()
+    }
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    if qwen:
+        tokenizer.model.save(str(folder))  # vocab.json and merges.txt
+    return tokenizer.token_to_id(config["eos_token"])
+
+
+def write_model(family, folder):
+    """A whole model folder, in bf16. The Qwen2 one has two shards."""
+    stop = write_tokenizer(family, folder)
+    name, settings = CONFIGS[family]
+    shape = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": VOCABULARY}
+    shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 16384}
+    config = getattr(transformers, f"{name}Config")(**shape | settings, bos_token_id=None, eos_token_id=stop)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(0)
+    for key, weight in model.named_parameters():  # norms and biases too, so that skipping one shows
+        weight.data = torch.randn(weight.shape, generator=generator) * 0.12 + ("norm" in key)
+    model.bfloat16().save_pretrained(folder, max_shard_size="130KB" if family == "qwen2" else "1GB")
+    return folder
