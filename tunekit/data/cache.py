@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -20,6 +22,7 @@ from tunekit.text import read_json, write_json
 
 CACHE_VERSION = 1  # raise it when the layout changes, or the tokens that a row gives
 _KEEP_SECONDS = 30 * 24 * 3600
+_OURS = re.compile(r"v\d+-[0-9a-f]{32}|tunekit-partial-\w+")  # TUNEKIT_CACHE may name a folder that holds more
 
 # Yields each example with its INDEX entry, and notes in the findings what became of the rows.
 Prepare = Callable[[Findings], Iterator[tuple[Example, tuple[int, ...]]]]
@@ -51,19 +54,22 @@ def cached(key: str, prepare: Prepare) -> TokenCache:
     root = Path(os.environ.get("TUNEKIT_CACHE") or platformdirs.user_cache_dir("tunekit")) / "tokens"
     folder = root / f"v{CACHE_VERSION}-{key[:32]}"
     try:
-        cache = TokenCache(folder)
-        folder.touch()
-        return cache
-    except (OSError, ValueError, UserError):  # absent or damaged
+        with suppress(OSError):  # a read-only cache is still good
+            os.utime(folder)
+        return TokenCache(folder)
+    except (OSError, TypeError, ValueError, UserError):  # absent or damaged
         shutil.rmtree(folder, ignore_errors=True)
     try:
         root.mkdir(parents=True, exist_ok=True)
         _remove_unused(root)
-        with tempfile.TemporaryDirectory(dir=root, prefix="v-partial-") as scratch:
+        with tempfile.TemporaryDirectory(dir=root, prefix="tunekit-partial-") as scratch:
             (partial := Path(scratch, "cache")).mkdir()
             _write(partial, prepare)
-            if not folder.exists():  # another run may have got there first
+            try:
                 partial.rename(folder)
+            except OSError:
+                if not folder.exists():  # else another run got there first
+                    raise
     except OSError as error:
         raise UserError(
             f"Cannot write the token cache in {root}: {error.strerror}. Set TUNEKIT_CACHE to another folder."
@@ -85,6 +91,7 @@ def _write(folder: Path, prepare: Prepare) -> None:
 
 
 def _remove_unused(root: Path) -> None:
-    for folder in root.glob("v*-*"):
-        if time.time() - folder.stat().st_mtime > _KEEP_SECONDS:
-            shutil.rmtree(folder, ignore_errors=True)
+    for folder in root.iterdir():
+        with suppress(OSError):  # another run may be removing it too
+            if _OURS.fullmatch(folder.name) and time.time() - folder.stat().st_mtime > _KEEP_SECONDS:
+                shutil.rmtree(folder)

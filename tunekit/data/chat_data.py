@@ -12,10 +12,10 @@ from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
 from tunekit.batch import Example
 from tunekit.data.cache import TokenCache, cached
+from tunekit.data.columns import Column
 from tunekit.data.examples import Examples
 from tunekit.data.findings import Findings
 from tunekit.data.prepare import Preparation, Rules
-from tunekit.data.shapes import Column
 from tunekit.data.sources import Source, open_source
 from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.errors import UserError

@@ -12,7 +12,7 @@ FINDINGS: dict[str, tuple[Literal["dropped", "cut", "flagged"], str]] = {
     "too_long": ("dropped", "dropped as longer than tokenizer.max_seq_len"),
     "cut_right": ("cut", "cut at tokenizer.max_seq_len; no stop token is taught at a cut"),
     "cut_left": ("cut", "cut at the start to fit tokenizer.max_seq_len"),
-    "unanswered": ("flagged", "had a trailing unanswered turn removed"),
+    "unanswered": ("flagged", "with a trailing unanswered turn, which is removed"),
     "opening_reply": ("flagged", "with a reply as the first turn, which is kept as context and not trained"),
     "empty_reply": ("flagged", "with an empty reply, which teaches the model to stop at once"),
     "special_token": ("flagged", "with a special token inside the text, which the model reads as that token"),
@@ -69,7 +69,8 @@ def describe(what: str, places: dict[str, list[int]]) -> str:
         f"{origin}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_SHOWN]))}{', ...' * (len(numbers) > _SHOWN)}"
         for origin, numbers in list(places.items())[:3]
     ]
-    return f"{count:,} row{'s' * (count > 1)} {what}: {'; '.join(shown)}{'; ...' * (len(places) > 3)}".rstrip(".") + "."
+    text = f"{count:,} row{'s' * (count > 1)} {what}: {'; '.join(shown)}{'; ...' * (len(places) > 3)}"
+    return text if text.endswith("...") else f"{text}."
 
 
 def _total(places: dict[str, list[int]]) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tunekit.data.sources.record import RowProblem, check_values
 from tunekit.data.template import Message
 from tunekit.errors import UserError, suggest
 
@@ -51,9 +52,11 @@ def as_data(value: Any, what: str) -> Any:
         return value
     try:
         data = json.loads(value)
-        as_text(data).encode()  # a lone surrogate fails here
+        check_values(data)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{what} is text that is not valid JSON ({error}): {value[:60]!r}") from error
+    except RowProblem as error:
+        raise UserError(f"{what} is unusable: {error}") from error
     return data
 
 

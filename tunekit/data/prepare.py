@@ -8,12 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tunekit.batch import Example, TokenSequence
+from tunekit.data.columns import Column, cell
 from tunekit.data.examples import measure, stable_hash
 from tunekit.data.findings import Findings
 from tunekit.data.masks import Rendered, render_chat
 from tunekit.data.messages import as_text
-from tunekit.data.shapes import Column, Conversation, column_name, read_row, set_system
+from tunekit.data.shapes import Conversation, read_row, set_system
 from tunekit.data.sources import Record
+from tunekit.data.template import Message
 from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.data.vocabulary import Encoded
 from tunekit.errors import UserError
@@ -67,11 +69,9 @@ class Preparation:
         except UserError as error:
             message = f"{record.place}: {str(error).rstrip('.')}{'' if str(error).endswith(('?', '!')) else '.'}"
             if not self._rules.skip_bad_rows:
-                hint = (
-                    " dataset.skip_bad_rows=true skips and counts such rows."
-                    if self._findings.shapes or record.problem
-                    else ""
-                )
+                # If no row has worked yet, the settings are the likelier cause, and skipping would drop every row.
+                is_the_row = self._findings.shapes or record.problem
+                hint = " dataset.skip_bad_rows=true skips and counts such rows." if is_the_row else ""
                 raise UserError(message + hint) from error
             self._findings.first_error = self._findings.first_error or message
             self._note("bad_row", record)
@@ -90,7 +90,7 @@ class Preparation:
         conversation = read_row(record.row, rules.column_map)
         if conversation.text is not None:
             texts = [conversation.text]
-            rendered = [Rendered(conversation.text, trains_input=True)] if conversation.text.strip() else []
+            rendered = [Rendered(conversation.text)] if conversation.text.strip() else []
         else:
             if rules.new_system_prompt is not None:
                 set_system(conversation, rules.new_system_prompt)
@@ -108,7 +108,7 @@ class Preparation:
         content = group = stable_hash(whole.encode())
         prompt = stable_hash("\0".join(texts[:-1]).encode()) if len(texts) > 1 else content
         if rules.group_column is not None:
-            value = as_text(record.row[column_name(record.row, rules.group_column, "dataset.group_column")])
+            value = as_text(cell(record.row, rules.group_column, "dataset.group_column"))
             group = stable_hash(value.encode()) if value else content
         return _Pending(record, conversation, rendered, (content, prompt, group))
 
@@ -118,8 +118,7 @@ class Preparation:
             if conversation.text is None:
                 sequences = [_masked(each, next(encoded)) for each in rendered]
             else:
-                ids = [*self._tokenizer.vocabulary.opening, *next(encoded).ids, *self._tokenizer.own_stop_ids[:1]]
-                sequences = [TokenSequence(np.array(ids), np.ones(len(ids), bool))]
+                sequences = [_whole_text(next(encoded).ids, self._tokenizer)]
             sequences, outcome = _limited(sequences, self._tokenizer)
             for reason in filter(None, [outcome, *(conversation.flags if sequences else ())]):
                 self._note(reason, record)
@@ -133,22 +132,35 @@ def _origin(record: Record) -> str:
     return f"{record.origin}, {record.unit}"
 
 
-def _plain(message: Mapping[str, object]) -> str:
+def _plain(message: Message) -> str:
     """A message as text to hash. Call ids are left out: they differ between copies of one chat."""
-    calls = [call["function"] for call in message.get("tool_calls", [])]  # type: ignore[attr-defined]
+    calls = [call["function"] for call in message.get("tool_calls", [])]
     return f"{message['role']}:{message.get('reasoning_content', '')}{message['content']}{as_text(calls or None)}"
 
 
 def _masked(rendered: Rendered, encoded: Encoded) -> TokenSequence:
+    def touching(start: int, end: int) -> slice:
+        if end >= len(rendered.text):
+            return slice(encoded.token_at(start), None)
+        # The last character may share its token with the next one, or take several tokens.
+        return slice(encoded.token_at(start), max(encoded.token_at(end - 1) + 1, encoded.token_at(end)))
+
     mask = np.full(len(encoded.ids), rendered.trains_input)
-    for value, spans in ((False, rendered.withheld), (True, rendered.trained)):
-        for start, end in spans:
-            # A trained range reaches its last character's last token, of which there may be several.
-            last = encoded.token_at(end - 1) + 1
-            mask[
-                encoded.token_at(start) : len(mask) if end == len(rendered.text) else max(last, encoded.token_at(end))
-            ] = value
+    for span in rendered.withheld:
+        mask[touching(*span)] = False
+    for span in rendered.trained:
+        mask[touching(*span)] = True
     return TokenSequence(np.array(encoded.ids, np.int32), mask)
+
+
+def _whole_text(ids: list[int], tokenizer: ChatTokenizer) -> TokenSequence:
+    """A plain text between the model's opening and stop tokens, unless it brings its own."""
+    opening, closing = tokenizer.vocabulary.opening, tokenizer.own_stop_ids[:1]
+    if ids[: len(opening)] != opening:
+        ids = opening + ids
+    if ids[-1:] != closing:
+        ids = ids + closing
+    return TokenSequence(np.array(ids), np.ones(len(ids), bool))
 
 
 def _limited(sequences: list[TokenSequence], tokenizer: ChatTokenizer) -> tuple[list[TokenSequence], str | None]:

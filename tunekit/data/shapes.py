@@ -3,31 +3,22 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from itertools import product
+from typing import Any
 
+from tunekit.data.columns import Column, read_columns
 from tunekit.data.messages import MAX_TURNS, Turn, as_data, as_text, is_message, read_tools, read_turns, say
-from tunekit.errors import UserError, suggest
+from tunekit.errors import UserError
 
-Column = Literal[
-    "messages", "prompt", "completion", "instruction", "input", "output", "system", "history", "tools", "text"
-]
-
+_CHATS = ("messages", "conversations", "conversation")
+_PROMPTS = ("instruction", "prompt", "input")
+_REPLIES = ("output", "completion", "response")
 # The columns that make each shape, in the order in which they are tried.
-_SHAPES = [
-    ("messages",),
-    ("conversations",),
-    ("conversation",),
-    *(
-        (question, reply)
-        for question in ("instruction", "prompt", "input")
-        for reply in ("output", "completion", "response")
-    ),
-    ("text",),
-]
+_SHAPES: list[tuple[str, ...]] = [*product(_CHATS), *product(_PROMPTS, _REPLIES), ("text",)]
 _DEFINING = frozenset(name for shape in _SHAPES for name in shape)
-_REPLY_LIKE = frozenset({"answer", "completion", "label", "output", "response", "summary", "target"})
-_MARKER = re.compile(r"\s*###\s*(System|Human|Assistant):[ \t]*\n?", re.IGNORECASE)
-_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+_REPLY_LIKE = frozenset({*_REPLIES, "answer", "label", "summary", "target"})
+_KNOWN = _DEFINING | _REPLY_LIKE | {"system", "history", "tools", "context", "question", "chosen", "rejected"}
+_MARKER = re.compile(r"###\s*(System|Human|Assistant):", re.IGNORECASE)
 
 
 @dataclass
@@ -43,15 +34,11 @@ class Conversation:
 
 
 def read_row(row: Mapping[str, Any], column_map: Mapping[Column, str]) -> Conversation:
-    columns = _columns(row, column_map)
-    if {"chosen", "rejected"} <= columns.keys():
-        prompt = next((name for name in ("prompt", "conversations", "instruction") if name in columns), None)
-        mapping = f"{{prompt: {prompt}, completion: chosen}}" if prompt else "{messages: chosen}"
-        raise UserError(
-            "this is a preference row, with 'chosen' and 'rejected', but the recipe is supervised. "
-            f"To train on the chosen replies alone, set dataset.column_map='{mapping}'."
-        )
-    shape = _choose_shape(columns, row, column_map)
+    columns = read_columns(row, column_map, _KNOWN)
+    if {"chosen", "rejected"} <= columns.keys() and column_map.keys().isdisjoint({"messages", "text", *_REPLIES}):
+        raise _preference_error(columns)
+    if (shape := _choose_shape(columns, column_map)) is None:
+        raise _shape_error(row)
     if shape == ("text",):
         conversation = _read_text(columns)
     elif len(shape) == 1:
@@ -75,54 +62,16 @@ def set_system(conversation: Conversation, prompt: str) -> None:
     conversation.turns = [say("system", prompt), *others] if prompt else others
 
 
-def column_name(row: Mapping[str, Any], name: str, setting: str) -> str:
-    """The row's own spelling of a column that `setting` names."""
-    found = name if name in row else next((key for key in row if _folded(key) == _folded(name)), None)
-    if found is None:
-        raise UserError(f"{setting} names the column '{name}', which the row lacks. {suggest(name, row)}")
-    return found
-
-
-def _folded(name: str) -> str:
-    return name.strip().lower()
-
-
-def _columns(row: Mapping[str, Any], column_map: Mapping[Column, str]) -> dict[str, Any]:
-    """The row under lower-case names. A column that the map uses no longer counts under its own name."""
-    used: set[str] = set()
-
-    def take(name: str, target: str) -> Any:
-        used.add(key := column_name(row, name, f"dataset.column_map.{target}"))
-        return row[key]
-
-    def value(target: str, source: str) -> Any:
-        if source in row or not _PLACEHOLDER.search(source):
-            return take(source, target)
-        return _PLACEHOLDER.sub(lambda match: as_text(take(match[1], target)) if match[1] else match[0][0], source)
-
-    mapped: dict[str, Any] = {target: value(target, source) for target, source in column_map.items()}
-    columns: dict[str, Any] = {}
-    for key in row.keys() - used:
-        if (name := _folded(key)) in columns and name in _DEFINING - mapped.keys():
-            raise UserError(f"two columns are named '{name}' but for letter case. Pick one in dataset.column_map.")
-        columns[name] = row[key]
-    return columns | mapped
-
-
-def _choose_shape(columns: Mapping[str, Any], row: Mapping[str, Any], mapped: Mapping[Column, str]) -> tuple[str, ...]:
-    # Tables give a row every column, empty where it belongs to another shape.
-    present = [shape for shape in _SHAPES if all(name in columns for name in shape)]
-    wanted = _DEFINING.intersection(mapped)
-    fitting = [shape for shape in present if wanted <= {*shape, *(["input"] if "instruction" in shape else [])}]
-    if fitting:
-        return max(fitting, key=lambda shape: _filled(columns, shape))
-    first, second = [*(key for key in row if isinstance(row[key], str)), "COLUMN", "COLUMN"][:2]
-    lists = [key for key in row if isinstance(row[key], list) and row[key] and is_message(row[key][0])]
-    mapping = f"{{messages: {lists[0]}}}" if lists else f"{{prompt: {first}, completion: {second}}}"
-    raise UserError(
-        f"the columns found ({', '.join(row) or 'none'}) fit no known shape: messages, conversations, instruction "
-        f"and output, prompt and completion, or text. Say which is which, as in dataset.column_map='{mapping}'."
-    )
+def _choose_shape(columns: Mapping[str, Any], column_map: Mapping[Column, str]) -> tuple[str, ...] | None:
+    """The fullest shape that uses what is mapped. Tables give a row every column, empty if it is another shape's."""
+    wanted = _DEFINING.intersection(column_map)
+    fitting = [
+        shape
+        for shape in _SHAPES
+        if shape[0] in columns and shape[-1] in columns
+        if wanted.issubset((*shape, "input") if "instruction" in shape else shape)
+    ]
+    return max(fitting, key=lambda shape: _filled(columns, shape), default=None)
 
 
 def _filled(columns: Mapping[str, Any], shape: tuple[str, ...]) -> int:
@@ -162,7 +111,7 @@ def _read_text(columns: Mapping[str, Any]) -> Conversation:
     if not isinstance(text, str | None):
         raise UserError(f"'text' must be a string, but its type is {type(text).__name__}.")
     before, *marked = _MARKER.split(text or "")
-    if marked and not before:
+    if marked and not before.strip():
         pairs = zip(marked[::2], marked[1::2], strict=True)
         turns = read_turns([{"role": role, "content": content.strip()} for role, content in pairs], "text")
         return Conversation("### Human text", turns)
@@ -177,3 +126,27 @@ def _add_system(conversation: Conversation, system: str) -> None:
         conversation.prompt_turns += 1
     elif own != [system]:
         raise UserError("the row has a 'system' column and a different system turn. Keep one of them.")
+
+
+def _preference_error(columns: Mapping[str, Any]) -> UserError:
+    prompt = next((name for name in (*_PROMPTS, "question", *_CHATS) if name in columns), None)
+    whole = "text" if isinstance(columns["chosen"], str) else "messages"
+    mapping = f"prompt: {prompt}, completion: chosen" if prompt else f"{whole}: chosen"
+    return UserError(
+        "this is a preference row, with 'chosen' and 'rejected', but the recipe is supervised. "
+        f"To train on the chosen replies alone, set dataset.column_map='{{{mapping}}}'."
+    )
+
+
+def _shape_error(row: Mapping[str, Any]) -> UserError:
+    chats = [key for key, value in row.items() if isinstance(value, list) and value and is_message(value[0])]
+    longest = sorted(row, key=lambda key: len(as_text(row[key])))[-2:]  # ids and labels are short
+    texts = [key for key in row if key in longest] or ["COLUMN"]
+    if chats:
+        mapping = f"messages: {chats[0]}"
+    else:
+        mapping = f"prompt: {texts[0]}, completion: {texts[1]}" if len(texts) > 1 else f"text: {texts[0]}"
+    return UserError(
+        f"the columns found ({', '.join(row) or 'none'}) fit no known shape: messages, conversations, instruction "
+        f"and output, prompt and completion, or text. Say which is which, as in dataset.column_map='{{{mapping}}}'."
+    )

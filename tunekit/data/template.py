@@ -38,8 +38,10 @@ class ChatTemplate:
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
-            raise UserError(f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}") from error
-        self.source = source
+            raise UserError(
+                f"The chat template is not valid Jinja, at line {error.lineno}: {error.message} "
+                "Give a valid one in tokenizer.chat_template."
+            ) from error
         self.names = meta.find_undeclared_variables(environment.parse(source))
         self._variables = {"documents": None, **variables}
 

@@ -77,7 +77,7 @@ class ChatTokenizer:
         max_seq_len: int | None,
         truncation: Truncation,
         template: str | None,
-        settings: Mapping[str, Any],
+        settings: dict[str, Any],
         today: date,
     ) -> None:
         self.folder, self.truncation = folder, truncation
@@ -89,21 +89,18 @@ class ChatTokenizer:
         self._named = {key: _content(named[key]) for key in _NAMED_TOKENS if named.get(key)}
         self._source = template or self._own_template()
         self._settings, self._today = settings, today
+        # Compiled now, so that a fault in it is not blamed on a row, or found only when the model is saved.
+        self._template = None if self._source is None else ChatTemplate(self._source, self._named | settings, today)
+        _check_settings(settings, self._template.names if self._template else set())
 
-    @cached_property
+    @property
     def template(self) -> ChatTemplate:
-        if self._source is None:
+        if self._template is None:
             raise UserError(
                 f"the model in {self.folder} has no chat template, as is usual for a base model. "
                 "Use its Instruct version, or set tokenizer.chat_template to a Jinja file."
             )
-        template = ChatTemplate(self._source, {**self._named, **self._settings}, self._today)
-        for name in self._settings.keys() - template.names:
-            message = f"tokenizer.chat_template_kwargs.{name}: the chat template has no such variable"
-            if close := difflib.get_close_matches(name, template.names, 1, 0.7):
-                raise UserError(f"{message}. Did you mean '{close[0]}'?")
-            note(f"{message}, so it has no effect.")
-        return template
+        return self._template
 
     @cached_property
     def special_text(self) -> re.Pattern[str]:
@@ -127,7 +124,10 @@ class ChatTokenizer:
 
     @property
     def end_of_turn(self) -> int | None:
-        return None if self._source is None else self.vocabulary.id_of(self.reply_ending[0])
+        try:
+            return self.vocabulary.id_of(self.reply_ending[0])
+        except UserError:  # plain text trains without a usable template
+            return None
 
     @cached_property
     def own_stop_ids(self) -> list[int]:
@@ -171,6 +171,17 @@ class ChatTokenizer:
         if isinstance(template, list):
             return next((each["template"] for each in template if each["name"] == "default"), None)
         return template
+
+
+def _check_settings(settings: Mapping[str, Any], variables: set[str]) -> None:
+    for name in settings:
+        key = f"tokenizer.chat_template_kwargs.{name}"
+        if name in ("messages", "tools", "add_generation_prompt"):
+            raise UserError(f"{key} comes from each row of the data. Remove it.")
+        if name not in variables:
+            if close := difflib.get_close_matches(name, variables, 1, 0.7):
+                raise UserError(f"{key}: the chat template has no such variable. Did you mean '{close[0]}'?")
+            note(f"{key}: the chat template has no such variable, so it has no effect.")
 
 
 def _content(token: str | Mapping[str, str]) -> str:

@@ -139,8 +139,8 @@ def _long_warmup(trainer: Trainer) -> str | None:
     if warmup < trainer.total_steps:
         return None
     return (
-        f"The warmup of {warmup} steps is longer than the run of {trainer.total_steps}, so the learning rate is never "
-        "reached. Lower lr_scheduler.num_warmup_steps, or set it to null."
+        f"The warmup of {warmup} steps is as long as the run of {trainer.total_steps} or longer, so the learning rate "
+        "is still rising at the end. Lower lr_scheduler.num_warmup_steps, or set it to null."
     )
 
 

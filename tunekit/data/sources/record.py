@@ -44,14 +44,14 @@ def checked_record(origin: str, unit: str, number: int, row: object) -> Record:
         problem = f'the row is {kind}, not an object. Write each row as {{"column": value, ...}}.'
         return Record(origin, unit, number, {}, problem)
     try:
-        _check_values(row)
+        check_values(row)
     except RowProblem as fault:
         return Record(origin, unit, number, {}, str(fault))
     assert isinstance(row, dict)
     return Record(origin, unit, number, row)
 
 
-def _check_values(row: object) -> None:
+def check_values(row: object) -> None:
     level, size = [row], 0
     for _ in range(MAX_DEPTH + 1):  # level by level, so that no input can exhaust the stack
         below: list[object] = []

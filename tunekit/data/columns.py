@@ -1,0 +1,53 @@
+"""Gives a row's columns their standard names, in any letter case and through `column_map`."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, Literal
+
+from tunekit.data.messages import as_text
+from tunekit.errors import UserError, suggest
+
+Column = Literal[
+    "messages", "prompt", "completion", "instruction", "input", "output", "system", "history", "tools", "text"
+]
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+
+
+def read_columns(row: Mapping[str, Any], column_map: Mapping[Column, str], known: Collection[str]) -> dict[str, Any]:
+    """The row's `known` columns. One that the map uses no longer counts under its own name."""
+    used: set[str] = set(column_map)
+
+    def take(name: str, target: str) -> Any:
+        used.add(_folded(name))
+        return cell(row, name, f"dataset.column_map.{target}")
+
+    def mapped(target: str, source: str) -> Any:
+        if source in row or not _PLACEHOLDER.search(source):
+            return take(source, target)
+        return _PLACEHOLDER.sub(lambda match: as_text(take(match[1], target)) if match[1] else match[0][0], source)
+
+    columns: dict[str, Any] = {target: mapped(target, source) for target, source in column_map.items()}
+    for key, value in row.items():
+        if (name := _folded(key)) in known and name not in used:
+            if name in columns:
+                raise UserError(f"two columns are named '{name}' but for letter case. Pick one in dataset.column_map.")
+            columns[name] = _without_nan(value)
+    return columns
+
+
+def cell(row: Mapping[str, Any], name: str, setting: str) -> Any:
+    """The value of the column that `setting` names."""
+    key = name if name in row else next((key for key in row if _folded(key) == _folded(name)), None)
+    if key is None:
+        raise UserError(f"{setting} names the column '{name}', which the row lacks. {suggest(name, row)}")
+    return _without_nan(row[key])
+
+
+def _folded(name: str) -> str:
+    return name.strip().lower()
+
+
+def _without_nan(value: Any) -> Any:
+    """pandas writes an empty cell as NaN."""
+    return None if isinstance(value, float) and math.isnan(value) else value
