@@ -14,6 +14,7 @@ FINDINGS: dict[str, tuple[Literal["dropped", "cut", "flagged"], str]] = {
     "cut_left": ("cut", "cut at the start to fit tokenizer.max_seq_len"),
     "unanswered": ("flagged", "with a trailing unanswered turn, which is removed"),
     "opening_reply": ("flagged", "with a reply as the first turn, which is kept as context and not trained"),
+    "empty_prompt": ("flagged", "with an empty user turn"),
     "empty_reply": ("flagged", "with an empty reply, which teaches the model to stop at once"),
     "special_token": ("flagged", "with a special token inside the text, which the model reads as that token"),
     "reasoning_discarded": ("flagged", "with earlier reasoning that the template discards once more turns follow"),

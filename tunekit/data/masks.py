@@ -41,6 +41,8 @@ def render_chat(
     if replies[0] == 0:
         chat.flags.add("opening_reply")
     turns = chat.turns[: chosen[-1] + 1]
+    if any(turn.message["role"] == "user" and not turn.message["content"].strip() for turn in turns):
+        chat.flags.add("empty_prompt")
     fit(turns, bool(chat.tools), tokenizer.template.abilities)
     writer = _Writer([turn.message for turn in turns], chat, tokenizer)
 

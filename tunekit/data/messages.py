@@ -108,7 +108,7 @@ def _read_turn(item: Any) -> tuple[Turn, bool]:
     if calls and role != "assistant":
         raise UserError(f"has tool calls, but its role is {name!r}. Only the assistant calls tools.")
     if content is None and not calls:
-        raise UserError(f"has no 'content' or 'value'; its keys are {', '.join(map(str, item))}.")
+        raise UserError(f"has no 'content' or 'value', or it is null; its keys are {', '.join(map(str, item))}.")
 
     text, untrained = _read_content(content, role)
     message: Message = {"role": role, "content": text}
