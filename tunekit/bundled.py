@@ -1,5 +1,6 @@
 """Finds the recipes, configs and sample data that ship with tunekit."""
 
+import os
 from importlib.resources import files
 from pathlib import Path
 
@@ -31,9 +32,9 @@ def find_config(name: str) -> Path:
 
 def _find(name: str, suffix: str, kind: str, bundled: dict[str, Path]) -> Path:
     """A file of the user's wins over a bundled one of the same name."""
-    for path in (Path(name).expanduser(), Path(name + suffix).expanduser()):
-        if path.is_file():
-            return path
+    for path in map(os.path.expanduser, (name, name + suffix)):
+        if os.path.isfile(path):
+            return Path(path)
     stem = name.removesuffix(suffix)
     if stem not in bundled:
         raise UserError(f"There is no file or bundled {kind} named '{name}'. {suggest(stem, bundled)}")

@@ -10,7 +10,8 @@ class UserError(Exception):
 
 def suggest(name: object, valid: Iterable[str]) -> str:
     """A sentence that points from a misspelt name to the nearest valid one."""
-    options = sorted(valid)
-    if close := difflib.get_close_matches(str(name).lower(), options, n=1, cutoff=0.6):
-        return f"Did you mean '{close[0]}'?"
+    options = sorted(map(str, valid))
+    lowered = {option.lower(): option for option in reversed(options)}  # AdamW before adamw
+    if close := difflib.get_close_matches(str(name).lower(), lowered, n=1, cutoff=0.6):
+        return f"Did you mean '{lowered[close[0]]}'?"
     return f"Choose from: {', '.join(options)}." if options else "There is nothing to choose from."

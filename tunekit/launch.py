@@ -2,8 +2,9 @@
 
 import copy
 import importlib.util
+import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,9 +12,11 @@ from typing import Any
 from tunekit import bundled
 from tunekit.compat import torchtune
 from tunekit.config import Config, files, settings
-from tunekit.config.node import unread_keys
-from tunekit.errors import UserError
+from tunekit.config.node import COMPONENT, join, unread_keys
+from tunekit.errors import UserError, suggest
 from tunekit.terminal import note
+
+_MODEL_KEYS = ("model", "tokenizer", "checkpointer")
 
 
 def load_config(
@@ -46,43 +49,87 @@ def build(recipe_name: str, config: str, overrides: Iterable[str]) -> Any:
     defaults = _defaults(getattr(recipe, "DEFAULTS", None))
     cfg, chosen = _load(config, overrides, defaults)
     run = recipe.build(cfg)
-    if ignored := chosen.intersection(unread_keys(cfg)):
-        raise UserError(f"The recipe {recipe_name} never reads '{min(ignored)}'. Remove it, or read it in the recipe.")
     if not callable(getattr(run, "run", None)):
         raise UserError(f"build(cfg) in {recipe_name} must return a Trainer, or something else with a run() method.")
+    if ignored := chosen.intersection(unread_keys(cfg)):
+        raise UserError(f"The recipe {recipe_name} never reads '{min(ignored)}'. Remove it, or read it in the recipe.")
     return run
 
 
 def _defaults(recipe_defaults: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(recipe_defaults, Mapping | None):
+        raise UserError("A recipe's DEFAULTS must be a dict of its own top-level keys and their values.")
     return files.read_yaml(bundled.DEFAULTS) | copy.deepcopy(dict(recipe_defaults or {}))
 
 
 def _load(name: str | Path, overrides: Iterable[str], defaults: dict[str, Any]) -> tuple[Config, set[str]]:
     """The config, and the keys that the user chose for the recipe to read."""
     path = bundled.find_config(str(name))
-    values = files.read_yaml(path)
-    variables = files.variables(values)  # an override may replace a variable's only use
+    written = files.read_yaml(path)
+    if base := written.get("base_model"):
+        written |= {key: _refer_to_base(written[key], str(base)) for key in _MODEL_KEYS if key in written}
+    values = copy.deepcopy(written)
     files.apply_overrides(values, overrides)
-    variables |= files.variables(values)
-    foreign = torchtune.is_torchtune(values)
-    settings.check_keys(values, {*defaults, *variables, *(torchtune.KEYS if foreign else ())})
-    chosen = {key for key, value in values.items() if key in defaults and value != defaults[key]}
+    overridden = {key for key in values if values[key] != written.get(key)}
 
-    if foreign:
-        defaults = defaults | torchtune.DEFAULTS
-    values = files.resolve(settings.with_defaults(values, defaults), str(path))
-    values, notes = torchtune.translate(values)
-    cfg = settings.settle({key: value for key, value in values.items() if key in defaults})
-    _check_base_model(values)
-    for message in notes:
+    in_use = files.variables(defaults | values)
+    variables = in_use | files.variables(written)  # an override may replace a variable's only use
+    foreign = torchtune.is_torchtune(values)
+    _check_keys(values, defaults, {*variables, *(torchtune.KEYS if foreign else ())})
+    if values.get("base_model") is not None and "base_model" not in in_use:
+        raise UserError(
+            f"base_model={values['base_model']} would have no effect, because nothing in {path} refers to "
+            "${base_model}. Remove it, and name the model under model, tokenizer and checkpointer."
+        )
+
+    resolved = files.resolve(
+        settings.with_defaults(values, defaults | (torchtune.DEFAULTS if foreign else {})), str(path)
+    )
+    native, notes = torchtune.translate(resolved)
+    cfg = settings.settle({key: value for key, value in native.items() if key in defaults})
+    for message in (*notes, *_outranked(cfg.to_dict(), values, overridden)):
         note(message)
+    chosen = {key for key, value in values.items() if key in defaults and value != defaults[key]}
     return cfg, chosen - variables - settings.CONSUMED
 
 
-def _check_base_model(values: dict[str, Any]) -> None:
-    base = values["base_model"]
-    if base is not None and str(base) not in str([values[key] for key in settings.COMPONENTS]).replace("\\\\", "\\"):
-        raise UserError(
-            f"base_model={base} would have no effect, because nothing in this config refers to ${{base_model}}. "
-            "Change the paths under model, tokenizer and checkpointer instead."
+def _refer_to_base(value: Any, base: str) -> Any:
+    """Put `${base_model}` back into the paths of a run's resolved config.yaml, so that they follow an override."""
+    if isinstance(value, dict):
+        return {key: _refer_to_base(item, base) for key, item in value.items()}
+    if isinstance(value, str):
+        return re.sub(rf"(?<![^/]){re.escape(base)}(?![^/])", "${base_model}", value)
+    return value
+
+
+def _check_keys(values: dict[str, Any], defaults: dict[str, Any], also_legal: set[str]) -> None:
+    legal = {*defaults, *also_legal}
+    for key in (key for key in values if key not in legal):
+        if owner := next((name for name, node in values.items() if isinstance(node, dict) and key in node), None):
+            raise UserError(f"Unknown key '{key}'. Did you mean '{owner}.{key}'?")
+    settings.check_keys(values, legal)
+    for key in defaults.keys() - settings.TYPES.keys():
+        _check_section(values.get(key), defaults[key], key)
+
+
+def _check_section(value: Any, default: Any, path: str) -> None:
+    """A section of a recipe's own has no signature, so its default lists its keys."""
+    if isinstance(value, dict) and isinstance(default, dict) and default and COMPONENT not in default | value:
+        for key, item in value.items():
+            if key not in default:
+                raise UserError(f"Unknown key '{join(path, key)}'. {suggest(key, default)}")
+            _check_section(item, default[key], join(path, key))
+
+
+def _outranked(settled: dict[str, Any], given: dict[str, Any], overridden: set[str]) -> Iterator[str]:
+    """Notes on keys that look as if they decide something, where another key does."""
+    factors = {"batch_size", "gradient_accumulation_steps"}
+    # Someone who overrides global_batch_size alone knows that it wins.
+    meant = factors & (overridden if "global_batch_size" in overridden else given.keys())
+    if meant and settled["global_batch_size"] != settled["batch_size"] * settled["gradient_accumulation_steps"]:
+        yield (
+            f"A step has global_batch_size={settled['global_batch_size']} examples, whatever batch_size and "
+            "gradient_accumulation_steps say. Set global_batch_size=null to let them decide."
         )
+    if "epochs" in overridden and settled["max_steps"] is not None:
+        yield f"The run has max_steps={settled['max_steps']} steps, whatever epochs says. Set max_steps=null."

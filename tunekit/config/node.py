@@ -66,6 +66,15 @@ def join(path: str, key: object) -> str:
     return f"{path}.{key}" if path else str(key)
 
 
+def leaves(value: Any, keys: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each scalar at or below `value`, after the keys and indices that lead to it."""
+    if isinstance(value, Mapping | list):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves(item, (*keys, key))
+    else:
+        yield keys, value
+
+
 def _wrap(value: Any, path: str) -> Any:
     if isinstance(value, Mapping):
         return Config(value, path)
