@@ -1,5 +1,6 @@
 """Turns a model's `source`, a folder or a Hugging Face hub id, into a local folder."""
 
+import os
 import re
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -15,10 +16,10 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 def model_folder(source: str | Path, *, weights: bool = False) -> Path:
     """The folder of `source`. From the hub, only the small files are fetched unless `weights` is set."""
-    path = Path(source).expanduser()
-    if path.is_dir():
+    path = Path(os.path.expanduser(source))
+    if os.path.isdir(path):
         return path
-    if path.is_file():
+    if os.path.isfile(path):
         raise UserError(f"{source} is a file. Name the model's folder instead: {path.parent}")
     if not _HUB_ID.fullmatch(str(source)):
         raise UserError(
@@ -45,12 +46,19 @@ def download(
     token: str | None = None,
 ) -> Path:
     """Download files of a hub model into `folder`, or else into the hub's cache."""
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, model_info, snapshot_download
 
     login = "log in with `hf auth login` or set HF_TOKEN"
     try:
-        patterns = {"allow_patterns": list(allow) or None, "ignore_patterns": list(ignore) or None}
-        return Path(snapshot_download(repo, local_dir=folder, token=token, **patterns))  # type: ignore[call-overload]
+        if folder is not None:
+            model_info(repo, token=token)  # when the hub fails, snapshot_download passes off any non-empty folder
+        found = snapshot_download(
+            repo,
+            local_dir=folder,
+            token=token,
+            allow_patterns=list(allow) or None,
+            ignore_patterns=list(ignore) or None,
+        )
     except errors.GatedRepoError as error:
         raise UserError(
             f"{repo} is a gated model. Accept its licence at https://huggingface.co/{repo}, then {login}."
@@ -59,12 +67,13 @@ def download(
         raise UserError(
             f"'{repo}' is neither a folder nor a model on the hub. Check the name; if the model is private, {login}."
         ) from error
-    except (OSError, errors.HfHubHTTPError) as error:
+    except Exception as error:  # the hub lets through the errors of its HTTP client, which changes between versions
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UserError(
             f"Could not download {repo} ({reason}). Check the name, the network and the free disk space. "
             f"If the model is gated or private, {login}. A local model folder works in place of the name."
         ) from error
+    return Path(found)
 
 
 def has_weights(source: str | Path) -> bool:

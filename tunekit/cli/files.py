@@ -1,5 +1,6 @@
 """Commands that list, show and fetch files."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -32,11 +33,11 @@ def cp(name: str, destination: str, no_clobber: bool, force: bool, make_parents:
     stem = name.removesuffix(".py").removesuffix(".yaml")
     if (source := known.get(bundled.RECIPE_ALIASES.get(stem, stem))) is None:
         raise UserError(f"There is no bundled recipe or config named '{name}'. {suggest(stem, known)}")
-    target = Path(destination).expanduser()
+    target = Path(os.path.expanduser(destination))
     if target.is_dir() or destination.endswith("/"):
         target /= source.name
-    elif not target.suffix:
-        target = target.with_suffix(source.suffix)
+    elif target.suffix not in (source.suffix, ".yml"):  # the ".5" of qwen2.5 is no suffix
+        target = target.with_name(target.name + source.suffix)
     if target.exists() and no_clobber:
         click.echo(f"{target} exists, and is left as it is.")
         return
@@ -59,11 +60,11 @@ def cat(config: str, sort: bool) -> None:
     """Print a config."""
     path = bundled.find_config(config)
     if sort:
-        import yaml
+        from omegaconf import OmegaConf
 
         from tunekit.config.files import read_yaml
 
-        click.echo(yaml.safe_dump(read_yaml(path), allow_unicode=True), nl=False)
+        click.echo(OmegaConf.to_yaml(read_yaml(path), sort_keys=True), nl=False)
     else:
         click.echo(read_text(path), nl=False)
 
@@ -82,6 +83,7 @@ def download(repo: str, output_dir: Path | None, hf_token: str | None, ignore_pa
     """Download a model from the Hugging Face hub into a folder."""
     from tunekit import hub
 
-    folder = (output_dir or Path(repo.rpartition("/")[2])).expanduser()
-    hub.download(repo, folder, ignore=[each.strip() for each in ignore_patterns.split(",") if each], token=hf_token)
+    folder = Path(os.path.expanduser(output_dir or repo.rpartition("/")[2]))
+    patterns = [each.strip() for each in ignore_patterns.split(",") if each.strip()]
+    hub.download(repo, folder, ignore=patterns, token=hf_token)
     click.echo(f"Downloaded {repo} to {folder}")
