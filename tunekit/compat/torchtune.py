@@ -1,11 +1,12 @@
 """Translates a torchtune config, by table. Every key is carried over, reported as having no effect, or refused."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tunekit.config.node import COMPONENT, join
+from tunekit.config.node import COMPONENT, join, leaves
 from tunekit.errors import UserError, suggest
 
 Node = dict[str, Any]
@@ -26,8 +27,9 @@ class Rule:
 
 
 def _model_source(node: Node, config: Node) -> None:
-    checkpointer = config.get("checkpointer") or {}
-    node["source"] = checkpointer.get("source") or _local(checkpointer.get("checkpoint_dir"))
+    checkpointer = config["checkpointer"] if isinstance(config["checkpointer"], dict) else {}
+    if "source" not in node:
+        node["source"] = checkpointer.get("source") or _local(checkpointer.get("checkpoint_dir"))
 
 
 def _checkpoint_paths(node: Node, config: Node) -> None:
@@ -35,10 +37,17 @@ def _checkpoint_paths(node: Node, config: Node) -> None:
     if node.get("output_dir") == config["output_dir"]:
         del node["output_dir"]
     if isinstance(pattern := node.get("checkpoint_files"), dict):
-        if not (last := str(pattern.get("max_filename"))).isdecimal() or "filename_format" not in pattern:
-            raise UserError("checkpointer.checkpoint_files must be a list, or hold filename_format and max_filename.")
-        numbers = [str(number).zfill(len(last)) for number in range(1, int(last) + 1)]
-        node["checkpoint_files"] = [pattern["filename_format"].format(number, last) for number in numbers]
+        node["checkpoint_files"] = _shard_names(pattern)
+
+
+def _shard_names(pattern: Node) -> list[str]:
+    name, last = str(pattern.get("filename_format")), str(pattern.get("max_filename"))
+    if len(pattern) != 2 or not re.fullmatch(r"[^{}]*(\{\}[^{}]*){2}", name) or not re.fullmatch("[0-9]{1,6}", last):
+        raise UserError(
+            "checkpointer.checkpoint_files must be a list, or hold just a filename_format such as "
+            "model-{}-of-{}.safetensors and a max_filename such as 00002."
+        )
+    return [name.format(str(number).zfill(len(last)), last) for number in range(1, int(last) + 1)]
 
 
 def _profiler_folder(node: Node, config: Node) -> None:
@@ -102,7 +111,9 @@ RULES: dict[str, Rule] = {
     "modules.loss.CEWithChunkedOutputLoss": _LOSS,
     "modules.loss.LinearCrossEntropyLoss": _LOSS,
     "training.lr_schedulers.get_cosine_schedule_with_warmup": Rule(
-        "tunekit.optim.cosine_with_warmup", added={"start_at_zero": True}
+        "tunekit.optim.cosine_with_warmup",
+        inert=dict.fromkeys(("num_training_steps", "last_epoch"), "the run decides it"),
+        added={"start_at_zero": True},
     ),
     "training.metric_logging.WandBLogger": Rule("tunekit.training.WandBLogger", added={"project": "torchtune"}),
     "training.metric_logging.TensorBoardLogger": Rule(
@@ -116,19 +127,25 @@ RULES: dict[str, Rule] = {
         "tunekit.training.Profiler", added={"enabled": False}, off_only=("xpu", "hpu"), finish=_profiler_folder
     ),
 }
+# Keys of torchtune's other recipes and features, named so that they are not taken for misspellings.
+_UNSUPPORTED = (
+    *("batch_size_val", "collate_fn", "cudnn_deterministic_mode", "enable_async_checkpointing", "low_cpu_ram"),
+    *("ac_mode", "ac_option", "enable_fp8_training", "quantizer", "resize_token_embeddings", "save_every_n_steps"),
+    *("custom_sharded_layers", "fsdp", "fsdp_cpu_offload", "fsdp_reshard_after_forward", "context_parallel_dim"),
+    *("data_parallel_replicate_dim", "data_parallel_shard_dim", "tensor_parallel_dim", "tensor_parallel_plan"),
+    *("kd_loss", "kd_ratio", "ref_checkpointer", "teacher_checkpointer", "teacher_model"),
+)
 _TOP_LEVEL = Rule(
     None,
     inert={"log_level": "tunekit has one level", "optimizer_in_bwd": "it saves little memory with adapters"},
-    off_only=("resume_from_checkpoint",),
+    off_only=("resume_from_checkpoint", *_UNSUPPORTED),
 )
 KEYS = (*_TOP_LEVEL.inert, *_TOP_LEVEL.off_only)
 DEFAULTS: Node = {"gradient_accumulation_steps": 1, "val_fraction": 0}  # where torchtune's differ from tunekit's
 
 
-def is_torchtune(value: Any) -> bool:
-    if isinstance(value, dict):
-        return str(value.get(COMPONENT)).startswith(_PREFIX) or is_torchtune(list(value.values()))
-    return isinstance(value, list) and any(map(is_torchtune, value))
+def is_torchtune(config: Node) -> bool:
+    return any(keys[-1] == COMPONENT and str(value).startswith(_PREFIX) for keys, value in leaves(config))
 
 
 def translate(config: Node) -> tuple[Node, list[str]]:
@@ -151,17 +168,20 @@ def translate(config: Node) -> tuple[Node, list[str]]:
 
     def convert(value: Any, path: str) -> Any:
         if isinstance(value, list):
-            return [convert(item, join(path, index)) for index, item in enumerate(value)]
-        if not isinstance(value, dict) or not str(value.get(COMPONENT)).startswith(_PREFIX):
+            items = [convert(item, join(path, index)) for index, item in enumerate(value)]
+            # A logger that tunekit has no need of leaves no gap.
+            return [item for item, old in zip(items, value, strict=True) if item is not None or old is None]
+        if not isinstance(value, dict):
             return value
+        if not str(value.get(COMPONENT)).startswith(_PREFIX):
+            return {key: convert(item, join(path, key)) for key, item in value.items()}
         if (rule := RULES.get(name := value[COMPONENT].removeprefix(_PREFIX))) is None:
-            kind = name.partition(".")[0]
-            advice = suggest(_PREFIX + name, [_PREFIX + each for each in RULES if each.startswith(kind)] or RULES)
-            raise UserError(f"{join(path, COMPONENT)}: tunekit has no equivalent of {_PREFIX}{name}. {advice}")
+            advice = suggest(_PREFIX + name, [_PREFIX + each for each in RULES])
+            raise UserError(f"{join(path, COMPONENT)}: tunekit does not support {_PREFIX}{name}. {advice}")
         native = arguments(value, rule, path)
         if rule.component is None:
             if unknown := next(iter(native), None):
-                raise UserError(f"Unknown key '{join(path, unknown)}'. {suggest(unknown, rule.inert)}")
+                raise UserError(f"Unknown key '{join(path, unknown)}': {name} has no such argument. Remove it.")
             return None
         native = {COMPONENT: rule.component, **rule.added, **native}
         if rule.finish:
