@@ -1,4 +1,4 @@
-"""ls, cp, cat and validate; the bundled configs; recipes that users copy and edit."""
+"""ls, cp, cat and validate; bundled and saved configs; recipes that users copy and edit."""
 
 import subprocess
 import sys
@@ -152,3 +152,34 @@ def test_a_key_that_the_recipe_never_reads_is_refused(model_of):
 def test_a_broken_recipe_is_refused(text, expected):
     Path("mine.py").write_text(text)
     assert expected in refused("run", "mine.py", "--config", NAME)
+
+
+@pytest.fixture
+def saved(model_of):
+    """The config.yaml of a run that drew its own seed."""
+    prompt = r"dataset.new_system_prompt=Say \${x}, C:\\\${y} and a\b: #1"
+    overrides = ["seed=null", "global_batch_size=null", "gradient_accumulation_steps=2", "model.lora_dropout=0.2"]
+    assert cli("run", *job(model_of("llama3"), prompt, *overrides)).exit_code == 0
+    return "out/config.yaml"
+
+
+def test_a_saved_config_reproduces_the_run(saved):
+    first = load_config(saved).to_dict()
+    assert first["dataset"]["new_system_prompt"] == r"Say ${x}, C:\${y} and a\b: #1"
+    assert "never overwrites" in refused("run", "lora_single_device", "--config", saved)
+    again = cli("run", "lora_single_device", "--config", saved, "output_dir=007")
+    assert "global_batch_size" not in again.stderr
+    assert load_config("007/config.yaml").to_dict() == first | {"output_dir": "007"}
+    assert [step["loss"] for step in steps("007")] == [step["loss"] for step in steps()]
+    assert len(steps()) == 2
+
+
+def test_overrides_of_a_saved_config_are_not_ignored(saved):
+    cfg = load_config(saved, ["base_model=other/model"])
+    assert {cfg[key].source for key in ("model", "tokenizer", "checkpointer")} == {"other/model"}
+    assert "global_batch_size=4 examples" in cli("validate", saved, "batch_size=1").stderr
+    assert "max_steps=2 steps" in cli("validate", saved, "epochs=3").stderr
+    assert cli("validate", saved, "batch_size=1", "global_batch_size=null").stderr == ""
+    assert cli("validate", saved, "global_batch_size=9").stderr == ""
+    Path(saved).write_text(yaml.safe_dump(yaml.safe_load(Path(saved).read_text()) | {"batch_size": 1}))
+    assert "global_batch_size=4 examples" in cli("validate", saved).stderr

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
-from helpers import cli, job, refused, steps
+from helpers import job, refused
 
 from tunekit import Config, UserError, bundled, instantiate, load_config
 from tunekit.config import files, settings
@@ -317,37 +316,6 @@ def test_a_config_is_read_only_and_names_what_it_lacks():
 
 def test_every_default_has_a_type_or_is_a_component():
     assert sorted(files.read_yaml(bundled.DEFAULTS)) == sorted([*settings.TYPES, *settings.COMPONENTS])
-
-
-@pytest.fixture
-def saved(model_of):
-    """The config.yaml of a run that drew its own seed."""
-    prompt = r"dataset.new_system_prompt=Say \${x}, C:\\\${y} and a\b: #1"
-    overrides = ["seed=null", "global_batch_size=null", "gradient_accumulation_steps=2", "model.lora_dropout=0.2"]
-    assert cli("run", *job(model_of("llama3"), prompt, *overrides)).exit_code == 0
-    return "out/config.yaml"
-
-
-def test_a_saved_config_reproduces_the_run(saved):
-    first = load_config(saved).to_dict()
-    assert first["dataset"]["new_system_prompt"] == r"Say ${x}, C:\${y} and a\b: #1"
-    assert "never overwrites" in refused("run", "lora_single_device", "--config", saved)
-    again = cli("run", "lora_single_device", "--config", saved, "output_dir=007")
-    assert "global_batch_size" not in again.stderr
-    assert same(load_config("007/config.yaml").to_dict(), first | {"output_dir": "007"})
-    assert [step["loss"] for step in steps("007")] == [step["loss"] for step in steps()]
-    assert len(steps()) == 2
-
-
-def test_overrides_of_a_saved_config_are_not_ignored(saved):
-    cfg = load_config(saved, ["base_model=other/model"])
-    assert {cfg[key].source for key in ("model", "tokenizer", "checkpointer")} == {"other/model"}
-    assert "global_batch_size=4 examples" in cli("validate", saved, "batch_size=1").stderr
-    assert "max_steps=2 steps" in cli("validate", saved, "epochs=3").stderr
-    assert cli("validate", saved, "batch_size=1", "global_batch_size=null").stderr == ""
-    assert cli("validate", saved, "global_batch_size=9").stderr == ""
-    edited = write(yaml.safe_dump(yaml.safe_load(Path(saved).read_text()) | {"batch_size": 1}))
-    assert "global_batch_size=4 examples" in cli("validate", edited).stderr
 
 
 def test_a_base_model_that_nothing_uses_is_refused():
