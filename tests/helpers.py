@@ -68,3 +68,20 @@ def chat(*texts, **columns):
     """A row whose turns alternate between the user and the assistant."""
     roles = ["user", "assistant"] * len(texts)
     return {"messages": [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)], **columns}
+
+
+def wandb_history(folder):
+    """The rows of a run's offline W&B files, oldest first."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    rows = []
+    for path in sorted(Path(folder).glob("wandb/offline-run-*/*.wandb")):
+        # LevelDB's log format after a 7-byte header: 32 KiB blocks of (checksum, length, kind, data) fragments.
+        data, at, whole = path.read_bytes(), 7, b""
+        while (at := at + (-at % 32768 if -at % 32768 < 7 else 0)) < len(data):
+            length, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
+            whole, at = whole + data[at + 7 : at + 7 + length], at + 7 + length
+            if kind in (1, 4):  # a whole record, or the last part of one
+                items, whole = Record.FromString(whole).history.item, b""
+                rows.append({item.key or item.nested_key[0]: json.loads(item.value_json) for item in items})
+    return [row for row in rows if row]

@@ -46,7 +46,7 @@ def _block(ends: np.ndarray, start: int, stop: int, backend: Backend) -> _Block:
         slice(start, stop),
         slice(int(keys[0]), stop) if unbroken else torch.from_numpy(keys).to(backend.device),
         open_keys,
-        torch.from_numpy(bias[:, None]).to(backend.device, backend.compute),
+        torch.from_numpy(bias[:, None]).to(backend.device),
     )
 
 
@@ -67,7 +67,8 @@ def _add_product(total: Tensor, keys: slice | Tensor, left: Tensor, right: Tenso
 
 
 def _probabilities(q: Tensor, k: Tensor, block: _Block) -> Tensor:
-    scores = q @ k.mT
+    """In fp32: scores can be far larger than the differences between them, which bf16 would round away."""
+    scores = (q.float() * q.shape[-1] ** -0.5) @ k.float().mT
     scores.view(len(q), len(block.bias), -1, k.shape[1])[..., block.open_keys :].add_(block.bias)
     return torch.softmax(scores, -1, out=scores)
 
@@ -78,11 +79,11 @@ class _Attention(torch.autograd.Function):
         ctx.save_for_backward(q, k, v)
         ctx.blocks = blocks
         tokens, kv_heads, size = k.shape
-        q, k, v = (_by_group(x, kv_heads) for x in (q, k * size**-0.5, v))
+        q, k, v = (_by_group(x, kv_heads) for x in (q, k, v))
         output = q.new_empty(tokens, kv_heads, q.shape[-1])
         for block in blocks:
             queries = q[:, block.queries].view(kv_heads, -1, size)
-            mixed = _probabilities(queries, _take(k, block.keys), block) @ _take(v, block.keys)
+            mixed = _probabilities(queries, _take(k, block.keys), block).to(v.dtype) @ _take(v, block.keys)
             output[block.queries] = mixed.view(kv_heads, len(block.bias), -1).transpose(0, 1)
         return output.view(tokens, -1)
 
@@ -90,16 +91,17 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         q, k, v = ctx.saved_tensors
         tokens, kv_heads, size = k.shape
-        q, k, v, grad = (_by_group(x, kv_heads) for x in (q, k * size**-0.5, v, grad))
+        q, k, v, grad = (_by_group(x, kv_heads) for x in (q, k, v, grad))
         grad_q = q.new_empty(tokens, kv_heads, q.shape[-1])
         grad_k, grad_v = (torch.zeros_like(k, dtype=torch.float32) for _ in range(2))  # many blocks add up here
         for block in ctx.blocks:
             queries, upstream = (x[:, block.queries].view(kv_heads, -1, size) for x in (q, grad))
             keys = _take(k, block.keys)
             probabilities = _probabilities(queries, keys, block)
-            _add_product(grad_v, block.keys, probabilities.mT, upstream)
-            grad_scores = upstream @ _take(v, block.keys).mT
-            grad_scores = torch._softmax_backward_data(grad_scores, probabilities, -1, q.dtype)
+            _add_product(grad_v, block.keys, probabilities.to(v.dtype).mT, upstream)
+            grad_scores = (upstream @ _take(v, block.keys).mT).float()
+            grad_scores = torch._softmax_backward_data(grad_scores, probabilities, -1, torch.float32).to(q.dtype)
             _add_product(grad_k, block.keys, grad_scores.mT, queries)
             grad_q[block.queries] = (grad_scores @ keys).view(kv_heads, len(block.bias), -1).transpose(0, 1)
-        return grad_q.view(tokens, -1, size), grad_k.mul_(size**-0.5).transpose(0, 1), grad_v.transpose(0, 1), None
+        grad_q, grad_k = grad_q.mul_(size**-0.5), grad_k.mul_(size**-0.5)
+        return grad_q.view(tokens, -1, size), grad_k.transpose(0, 1), grad_v.transpose(0, 1), None

@@ -22,8 +22,13 @@ class Backend:
     @property
     def multiple(self) -> int:
         """Token counts are rounded up to this. Only fp32 products on a CPU cost nothing for a new shape."""
-        shape_free = self.device.type == "cpu" and self.compute == torch.float32 and not self.compile
+        shape_free = self.device.type == "cpu" and self.compute == torch.float32 and not (self.compile or self.flex)
         return 1 if shape_free else 128
+
+    @property
+    def streams_head(self) -> bool:
+        """fp32 runs get compared with other trainers, so they keep torch's softmax and its rounding (about 1e-4)."""
+        return self.weights != torch.float32
 
     @property
     def head_chunk(self) -> int:

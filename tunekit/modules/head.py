@@ -25,7 +25,7 @@ def score_in_chunks(head: Linear, hidden: Tensor, targets: Tensor, score: Score,
         return score(head(rows).float(), row_targets)
 
     frozen = not any(parameter.requires_grad for parameter in head.parameters())
-    if frozen and score is target_log_probs:
+    if frozen and score is target_log_probs and backend.streams_head:
         scores: Tensor = _StreamedLogProbs.apply(hidden, head.weight, targets, backend.head_tile)
         return scores
     parts = []

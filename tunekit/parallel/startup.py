@@ -23,7 +23,7 @@ _TOLERANCE = {torch.float32: 0.05, torch.bfloat16: 0.3}
 def working_backend(model: Decoder, wanted: Backend) -> Backend:
     """`wanted`, less whatever fails or disagrees with plain fp32 products."""
     portable = replace(wanted, compute=torch.float32, flex=False, compile=False, offload=False)
-    if wanted.device.type == "cpu" and not wanted.compile:
+    if wanted.device.type == "cpu" and not (wanted.compile or wanted.flex):
         return wanted
     expected = None
     for backend, dropped in _simpler_and_simpler(wanted):
@@ -56,12 +56,15 @@ def _simpler_and_simpler(backend: Backend) -> Iterator[tuple[Backend, str]]:
             backend = simpler
 
 
-def _probe(model: Decoder, backend: Backend) -> tuple[Tensor, Tensor]:
-    """Scores and gradients for a tree that has a shared prefix, a second root and filler, across kernel blocks."""
-    ids = np.random.RandomState(0).randint(min(model.spec.vocab_size, 2000), size=(4, 140))
+def trial_examples(vocab_size: int) -> list[Example]:
+    """A tree with a shared prefix, a second root and filler, across several kernel blocks."""
+    ids = np.random.RandomState(0).randint(min(vocab_size, 2000), size=(4, 140))
     rows = [np.r_[ids[0], ids[1, :70]], np.r_[ids[0], ids[2, :90]], ids[3, :50]]
-    examples = [Example([TokenSequence(row, np.arange(len(row)) >= len(row) - 40)]) for row in rows]
-    batch = build_batch(examples, multiple=backend.multiple)
+    return [Example([TokenSequence(row, np.arange(len(row)) >= len(row) - 40)]) for row in rows]
+
+
+def _probe(model: Decoder, backend: Backend) -> tuple[Tensor, Tensor]:
+    batch = build_batch(trial_examples(model.spec.vocab_size), multiple=backend.multiple)
     was_training = model.training
     try:
         model.eval()  # no dropout

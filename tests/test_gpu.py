@@ -1,0 +1,43 @@
+"""What only a GPU can show. Run these with `pytest -m gpu`."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import steps, train
+from reference import gap, loaded_engine, loss_and_gradients, random_tree
+from tiny import FAMILIES
+
+from tunekit.losses import ChunkedCrossEntropy
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("options", [{}, {"flex": False}, {"compile": True}, {"offload": True}], ids=str)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-3), ("bf16", 0.1)])
+def test_gradients_equal_those_on_the_cpu(model_of, family, options, dtype, tolerance, capsys):
+    torch.compiler.reset()
+    cpu, gpu = loaded_engine(model_of(family)), loaded_engine(model_of(family), device="cuda", dtype=dtype)
+    assert "Going on without" not in capsys.readouterr().err
+    gpu.backend = replace(gpu.backend, **options)
+    for seed in range(4):
+        (loss, gradients), (true_loss, true) = (loss_and_gradients(each, random_tree(seed)) for each in (gpu, cpu))
+        assert loss == pytest.approx(true_loss, rel=tolerance / 10)
+        assert gap(gradients, true) < tolerance
+
+
+def test_a_step_never_waits_for_the_device(model_of):
+    engine = loaded_engine(model_of("qwen2"), device="cuda", dtype="bf16")
+    engine.run(random_tree(0), ChunkedCrossEntropy(), 1)  # compiling does wait
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        sums, _ = engine.run(random_tree(0), ChunkedCrossEntropy(), 1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sums["loss"].isfinite()
+
+
+def test_a_run_learns(model_of):
+    train(model_of("qwen2"), "device=cuda", "dtype=bf16", "max_steps=30", "optimizer.lr=1e-2")
+    assert steps()[-1]["loss"] < 0.9 * steps()[0]["loss"]
