@@ -28,9 +28,21 @@ seed: null                        # null draws one, which the run's config.yaml 
 start_date: null                  # the date that chat templates print, as 2026-01-31; null is today
 
 # Validation
-val_fraction: 0                   # share of dataset held out, chosen by a hash of each row
+val_fraction: null                # share held out, by a hash of each row; null is 5% up to 500 rows, 0 is none
 dataset_val: null                 # a dataset to validate on, in place of val_fraction
-run_val_every_n_steps: null       # null measures before the first step and after each epoch
+run_val_every_n_steps: null       # null is each epoch or each fifth of the run, at least 10 steps apart
+metrics: []                       # score generated replies: tunekit.evaluation.ExactMatch, ValidJSON, RankCorrelation
+metric_rows: 32                   # held-out prompts that metrics are measured on
+best_metric: val_loss             # picks the best checkpoint; or a metric, such as val_exact_match
+early_stopping_patience: null     # end the run after this many validations without a new best
+report_samples: 4                 # held-out prompts answered before and after training
+
+# Checkpoints
+resume_from_checkpoint: false     # true, or auto: resume if there is a checkpoint
+save_every_n_steps: 500           # besides the last step and each new best; null turns it off
+save_every_n_minutes: 10          # null turns it off
+keep_last_n_checkpoints: 2        # besides the best; null keeps all
+time_limit: null                  # save and stop before this is up: seconds, 90m, 1.5h or 01:30:00
 
 # Device and cost
 device: auto                      # cpu, cuda, cuda:N, mps or auto
@@ -47,7 +59,7 @@ plan:                             # how a step is computed, never what it comput
 save_adapter_weights_only: false  # true leaves out the merged model/
 metric_logger: null               # beside metrics.jsonl: tunekit.training.WandBLogger, TensorBoardLogger, or a list
 log_every_n_steps: 1              # for the terminal and metric_logger; metrics.jsonl has every step
-log_peak_memory_stats: false      # adds peak_memory_bytes to the metrics
+log_peak_memory_stats: true       # adds peak_memory_bytes to the metrics
 hooks: []                         # further components to call during training
 profiler:
   _component_: tunekit.training.Profiler

@@ -1,5 +1,6 @@
 """Ways to drive tunekit from tests."""
 
+import importlib.util
 import json
 import subprocess
 import sys
@@ -11,9 +12,9 @@ from tunekit import launch
 from tunekit.cli import main
 
 
-def cli(*args):
+def cli(*args, typed=None):
     """Run a command in this process. An exception other than a user's mistake fails the test."""
-    return CliRunner().invoke(main, [str(arg) for arg in args], catch_exceptions=False)
+    return CliRunner().invoke(main, [str(arg) for arg in args], typed, catch_exceptions=False)
 
 
 def refused(*args):
@@ -85,3 +86,12 @@ def wandb_history(folder):
                 items, whole = Record.FromString(whole).history.item, b""
                 rows.append({item.key or item.nested_key[0]: json.loads(item.value_json) for item in items})
     return [row for row in rows if row]
+
+
+def write_module(name, text):
+    """A user's own module in the working directory, imported afresh."""
+    Path(f"{name}.py").write_text(text)
+    spec = importlib.util.spec_from_file_location(name, f"{name}.py")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

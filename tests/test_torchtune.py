@@ -77,7 +77,7 @@ CONFIG = {
     },
 }
 NO_EFFECT = {"checkpointer.model_type": "LLAMA3", "dataset.conversation_style": "openai"}
-REFUSED = {"resume_from_checkpoint": True, "checkpointer.recipe_checkpoint": "state.pt"}
+REFUSED = {"checkpointer.recipe_checkpoint": "state.pt"}
 OTHER_VALUES = {"dtype": "fp32", "device": "cpu", "model.lora_attn_modules": "k_proj"}
 COMPONENTS = {
     "checkpointer": "tunekit.checkpoint.HFCheckpointer",

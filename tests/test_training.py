@@ -12,7 +12,20 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from helpers import build, chat, cli, job, process, read_lines, refused, steps, train, wandb_history, write_rows
+from helpers import (
+    build,
+    chat,
+    cli,
+    job,
+    process,
+    read_lines,
+    refused,
+    steps,
+    train,
+    wandb_history,
+    write_module,
+    write_rows,
+)
 from reference import gap, hf_log_probs, hf_model, log_probs
 from safetensors.torch import load_file
 
@@ -24,11 +37,6 @@ UNEVEN = [chat("Say it.", "word " * count + "end") for count in (0, 8, 30, 2, 15
 @pytest.fixture
 def model(model_of):
     return model_of("qwen2")
-
-
-def module(text, name):
-    Path(f"{name}.py").write_text(text)
-    sys.modules.pop(name, None)
 
 
 @pytest.mark.parametrize("clip", [None, 0.05])
@@ -170,7 +178,7 @@ class Loss(ChunkedCrossEntropy):
 
 
 def test_a_non_finite_step_is_shown_and_skipped(model):
-    module(FAULTY, "faulty")
+    write_module("faulty", FAULTY)
     result = cli("run", *job(model, "loss=faulty.Loss", "loss.bad=[2]", "max_steps=3"))
     assert "Step 2 is skipped: loss nan" in result.stderr
     assert [(line["loss"] is None, line.get("skipped")) for line in steps()] == [
@@ -182,7 +190,7 @@ def test_a_non_finite_step_is_shown_and_skipped(model):
 
 
 def test_repeated_non_finite_steps_stop_the_run(model):
-    module(FAULTY, "faulty")
+    write_module("faulty", FAULTY)
     assert "not finite for 3" in refused("run", *job(model, "loss=faulty.Loss", "loss.bad=[2,3,4]", "max_steps=9"))
     assert len(steps()) == 4
     assert not Path("out/adapter").exists()
@@ -199,7 +207,7 @@ class Stop:
         if trainer.step == self.at:
             trainer.stop()
 """
-    module(hook, "stopping")
+    write_module("stopping", hook)
     train(model, "hooks=[{_component_: stopping.Stop, at: 2}]", "max_steps=9")
     assert [line["size"] > 0 for line in steps()] == [True, True]
     assert Path("out/model/config.json").exists()
@@ -274,7 +282,9 @@ def test_wandb_without_a_login_logs_offline_and_says_so(model, tmp_path):
 
 
 def test_a_failing_logger_does_not_stop_training(model):
-    module("class Down:\n    def on_step(self, trainer, metrics):\n        raise ConnectionError('no route')\n", "down")
+    write_module(
+        "down", "class Down:\n    def on_step(self, trainer, metrics):\n        raise ConnectionError('no route')\n"
+    )
     result = cli("run", *job(model, "metric_logger._component_=down.Down"))
     assert "Down failed (no route)" in result.stderr
     assert len(steps()) == 2

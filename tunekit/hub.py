@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 
+from tunekit.disk import user_path
 from tunekit.errors import UserError
 
 _SETTINGS = ("*.json", "*.jinja", "merges.txt", "original/tokenizer.model")
@@ -16,7 +17,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 def model_folder(source: str | Path, *, weights: bool = False) -> Path:
     """The folder of `source`. From the hub, only the small files are fetched unless `weights` is set."""
-    path = Path(os.path.expanduser(source))
+    path = user_path(source)
     if os.path.isdir(path):
         return path
     if os.path.isfile(path):

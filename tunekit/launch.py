@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -53,6 +54,8 @@ def build(recipe_name: str, config: str, overrides: Iterable[str]) -> Any:
         raise UserError(f"build(cfg) in {recipe_name} must return a Trainer, or something else with a run() method.")
     if ignored := chosen.intersection(unread_keys(cfg)):
         raise UserError(f"The recipe {recipe_name} never reads '{min(ignored)}'. Remove it, or read it in the recipe.")
+    if hasattr(folder := getattr(run, "folder", None), "recipe"):
+        folder.recipe = recipe_name  # type: ignore[union-attr]  # for the command that resumes
     return run
 
 
@@ -76,7 +79,7 @@ def _load(name: str | Path, overrides: Iterable[str], defaults: dict[str, Any]) 
     variables = in_use | files.variables(written)  # an override may replace a variable's only use
     foreign = torchtune.is_torchtune(values)
     _check_keys(values, defaults, {*variables, *(torchtune.KEYS if foreign else ())})
-    if values.get("base_model") is not None and "base_model" not in in_use:
+    if values.get("base_model") is not None and "base_model" not in in_use and values.get("model"):
         raise UserError(
             f"base_model={values['base_model']} would have no effect, because nothing in {path} refers to "
             "${base_model}. Remove it, and name the model under model, tokenizer and checkpointer."
@@ -86,11 +89,22 @@ def _load(name: str | Path, overrides: Iterable[str], defaults: dict[str, Any]) 
         settings.with_defaults(values, defaults | (torchtune.DEFAULTS if foreign else {})), str(path)
     )
     native, notes = torchtune.translate(resolved)
+    if native["resume_from_checkpoint"]:
+        if "output_dir" not in overridden and path.name == "config.yaml" and path.with_name("metrics.jsonl").exists():
+            native["output_dir"] = str(path.parent)  # a run's own config, wherever the folder is now
+        native |= _drawn(native)
     cfg = settings.settle({key: value for key, value in native.items() if key in defaults})
     for message in (*notes, *_outranked(cfg.to_dict(), values, overridden)):
         note(message)
     chosen = {key for key, value in values.items() if key in defaults and value != defaults[key]}
     return cfg, chosen - variables - settings.CONSUMED
+
+
+def _drawn(values: dict[str, Any]) -> dict[str, Any]:
+    """What the run to resume drew for the keys that are left open."""
+    path = Path(os.path.expanduser(str(values["output_dir"])), "config.yaml")
+    recorded = files.read_yaml(path) if path.is_file() else {}
+    return {key: recorded.get(key) for key in ("seed", "start_date") if values[key] is None}
 
 
 def _refer_to_base(value: Any, base: str) -> Any:

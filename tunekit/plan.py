@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from annotated_types import Gt
 
+DEVICE = r"auto|cpu|mps|cuda(:(0|[1-9]\d?))?"
 Recompute = Literal["none", "product", "attention", "layer"]  # from the most memory to the least
 
 

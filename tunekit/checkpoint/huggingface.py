@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor, nn
 
 from tunekit.adapters.lora import adapters
-from tunekit.checkpoint.weights import WeightFiles, write_tensors, write_weights
+from tunekit.checkpoint.peft import check_adapter, write_adapter
+from tunekit.checkpoint.weights import WeightFiles, write_weights
+from tunekit.disk import user_path
 from tunekit.errors import UserError
 from tunekit.hub import model_folder
 from tunekit.models.decoder import Decoder
@@ -22,14 +25,24 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 class HFCheckpointer:
     """`source` is a hub id or a folder. `checkpoint_files` names its weight files, where no index does.
 
+    `adapter_checkpoint` is an adapter, a checkpoint or a finished run, whose adapter the new run starts from.
     `output_dir` puts `adapter/` and `model/` somewhere other than the run's folder.
     """
 
     def __init__(
-        self, source: str | Path, *, checkpoint_files: list[str] | None = None, output_dir: str | Path | None = None
+        self,
+        source: str | Path,
+        *,
+        checkpoint_files: list[str] | None = None,
+        adapter_checkpoint: str | Path | None = None,
+        output_dir: str | Path | None = None,
     ) -> None:
         self.source = source
-        self.output_dir = None if output_dir is None else Path(output_dir).expanduser()
+        self.output_dir = None if output_dir is None else user_path(output_dir)
+        self.first_adapter = None if adapter_checkpoint is None else user_path(adapter_checkpoint)
+        if self.first_adapter and (self.first_adapter / "adapter").is_dir():
+            self.first_adapter /= "adapter"
+        self.fingerprint: str | None = None  # of the weights as stored, once they are loaded
         self._names = checkpoint_files
 
     @cached_property
@@ -38,6 +51,8 @@ class HFCheckpointer:
 
     def check(self, model: Decoder) -> None:
         """Compare the files' headers with the model."""
+        if self.first_adapter:
+            check_adapter(model, self.first_adapter)
         wanted = {key: tuple(weight.shape) for key, weight in base_weights(model).items()}
         # Some Llama 2 files store RoPE's frequencies, and some tied models a copy of the embedding.
         found = {key: shape for key, shape in self.files.shapes.items() if not key.endswith("rotary_emb.inv_freq")}
@@ -68,34 +83,18 @@ class HFCheckpointer:
                 f"{self.source} ties its head to its embedding, yet stores a different {HEAD}. "
                 "Set tie_word_embeddings to false in its config.json."
             )
-        for key, weight in base_weights(model).items():
+        digest = xxhash.xxh3_128(f"{float(model.spec.rope.base)} {model.spec.norm_eps}".encode())
+        for key, weight in sorted(base_weights(model).items()):
             owner, _, name = key.rpartition(".")
-            value = self.files.read(key).to(device, dtype)
-            setattr(model.get_submodule(owner), name, nn.Parameter(value, weight.requires_grad))
+            stored = self.files.read(key)
+            digest.update(stored.view(torch.uint8).numpy().data)
+            setattr(model.get_submodule(owner), name, nn.Parameter(stored.to(device, dtype), weight.requires_grad))
         model.tie_head()
+        self.fingerprint = digest.hexdigest()
 
     def save_adapter(self, model: Decoder, folder: Path) -> None:
-        layers = adapters(model)
-        first = next(iter(layers.values()))
-        local = Path(self.source).expanduser()
-        config = {
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": str(local.resolve() if local.is_dir() else self.source),
-            "target_modules": sorted({path.rpartition(".")[2] for path in layers}),
-            "r": first.rank,
-            "lora_alpha": int(first.alpha) if first.alpha == int(first.alpha) else first.alpha,
-            "lora_dropout": first.dropout,
-            "bias": "none",
-            "inference_mode": True,
-        }
-        write_json(folder / "adapter_config.json", config)
-        tensors: dict[str, Tensor] = {
-            f"base_model.model.{path}.{name}.weight": getattr(layer, name)
-            for path, layer in layers.items()
-            for name in ("lora_A", "lora_B")
-        }
-        write_tensors(folder / "adapter_model.safetensors", tensors)
+        local = user_path(self.source)
+        write_adapter(model, folder, base=str(local.resolve() if local.is_dir() else self.source))
 
     def save_model(self, model: Decoder, folder: Path, stop_ids: Sequence[int]) -> None:
         """Write the model with its adapters merged in. The live model is left as it is."""

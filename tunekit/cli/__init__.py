@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from tunekit.cli import files, runs
+from tunekit.cli import files, results, runs
 from tunekit.errors import UserError
 
 __all__ = ["main"]
@@ -28,5 +28,15 @@ def main() -> None:
     """Fine-tune Qwen and Llama models from a YAML config."""
 
 
-for command in (runs.run, runs.check, runs.validate, files.ls, files.cp, files.cat, files.download):
+for command in (
+    runs.run,
+    runs.check,
+    runs.validate,
+    results.chat,
+    results.report,
+    files.ls,
+    files.cp,
+    files.cat,
+    files.download,
+):
     main.add_command(command)

@@ -1,12 +1,12 @@
 """Commands that list, show and fetch files."""
 
-import os
 import shutil
 from pathlib import Path
 
 import click
 
 from tunekit import bundled
+from tunekit.disk import user_path
 from tunekit.errors import UserError, suggest
 from tunekit.text import read_text
 
@@ -33,7 +33,7 @@ def cp(name: str, destination: str, no_clobber: bool, force: bool, make_parents:
     stem = name.removesuffix(".py").removesuffix(".yaml")
     if (source := known.get(bundled.RECIPE_ALIASES.get(stem, stem))) is None:
         raise UserError(f"There is no bundled recipe or config named '{name}'. {suggest(stem, known)}")
-    target = Path(os.path.expanduser(destination))
+    target = user_path(destination)
     if target.is_dir() or destination.endswith("/"):
         target /= source.name
     elif target.suffix not in (source.suffix, ".yml"):  # the ".5" of qwen2.5 is no suffix
@@ -83,7 +83,7 @@ def download(repo: str, output_dir: Path | None, hf_token: str | None, ignore_pa
     """Download a model from the Hugging Face hub into a folder."""
     from tunekit import hub
 
-    folder = Path(os.path.expanduser(output_dir or repo.rpartition("/")[2]))
+    folder = user_path(output_dir or repo.rpartition("/")[2])
     patterns = [each.strip() for each in ignore_patterns.split(",") if each.strip()]
     hub.download(repo, folder, ignore=patterns, token=hf_token)
     click.echo(f"Downloaded {repo} to {folder}")

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 
 import click
 
+from tunekit import bundled
 from tunekit.errors import UserError
 
 if TYPE_CHECKING:
-    from tunekit.data.examples import Examples
+    from tunekit.training import Trainer
 
 _recipe = click.argument("recipe")
 _config = click.option("--config", required=True, help="A YAML file, or the name of a bundled config.")
@@ -39,22 +40,22 @@ def run(recipe: str, config: str, overrides: tuple[str, ...]) -> None:
 def check(recipe: str, config: str, overrides: tuple[str, ...], as_json: bool, dump: Path | None) -> None:
     """Show what a run would learn and cost, without loading the weights."""
     from tunekit import launch
-    from tunekit.preflight import Preflight, display
+    from tunekit.preflight import display
     from tunekit.preflight.report import examine
+    from tunekit.training import Trainer
 
     with redirect_stdout(sys.stderr) if as_json else nullcontext():  # a user's own components may print
         trainer = launch.build(recipe, config, overrides)
-        hook = next((hook for hook in getattr(trainer, "hooks", ()) if isinstance(hook, Preflight)), None)
-        if hook is None:
-            raise UserError(f"{recipe} cannot be checked. Add Preflight(tokenizer, val) to its Trainer's hooks.")
+        if not isinstance(trainer, Trainer):
+            raise UserError(f"{recipe} trains nothing, so there is nothing to check. Use `tunekit validate`.")
         trainer.engine.choose_plan(trainer.data)
-        report = examine(trainer, hook.tokenizer, hook.validation, download=False)
+        report = examine(trainer, download=False)
     if dump:
-        _dump(trainer.data.dataset, dump)
+        _dump(trainer, dump)
     if as_json:
         click.echo(json.dumps(asdict(report)))
         return
-    display.show_examples(trainer.data.dataset, hook.tokenizer)
+    display.show_examples(trainer.data.dataset, trainer.tokenizer)
     click.echo()
     display.show_histogram(report)
     click.echo()
@@ -70,14 +71,17 @@ def validate(config: str, overrides: tuple[str, ...], recipe: str | None) -> Non
     """Check a config's keys, components and arguments. It needs no model, data or GPU."""
     from tunekit import launch
 
+    recipe = recipe or (stem if (stem := Path(config).stem) in bundled.recipe_files() else None)
     defaults = getattr(launch.load_recipe(recipe), "DEFAULTS", None) if recipe else None
     launch.load_config(config, overrides, defaults=defaults)
     click.echo(f"{config} is valid.")
 
 
-def _dump(examples: "Examples", path: Path) -> None:
+def _dump(trainer: "Trainer", path: Path) -> None:
+    examples = trainer.data.dataset
+    inputs = [Path(each.rpartition(",")[0]) for each in (examples.findings + trainer.validation.findings).origins]
     try:
-        if any(path.exists() and path.samefile(origin) for origin in _data_files(examples)):
+        if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):
             raise UserError(f"--dump {path} would overwrite the dataset. Name another file.")
         with path.open("w", encoding="utf-8") as file:
             for sequence in (sequence for example in examples for sequence in example.sequences):
@@ -85,8 +89,3 @@ def _dump(examples: "Examples", path: Path) -> None:
                 file.write(json.dumps(line) + "\n")
     except OSError as error:
         raise UserError(f"Cannot write --dump {path}: {error.strerror}.") from error
-
-
-def _data_files(examples: "Examples") -> list[Path]:
-    paths = (Path(origin.rpartition(",")[0]) for origin in examples.findings.origins)
-    return [path for path in paths if path.is_file()]

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from tunekit.config.node import COMPONENT, join, leaves
+from tunekit.disk import user_path
 from tunekit.errors import UserError, suggest
 
 Node = dict[str, Any]
@@ -60,7 +60,7 @@ def _local(folder: Any) -> str:
     """torchtune reads only folders, so the name must not be taken for a hub id."""
     if not folder:
         raise UserError("A torchtune config finds its model through checkpointer.checkpoint_dir. Set that key.")
-    return str(Path(str(folder)).expanduser().absolute())
+    return str(user_path(str(folder)).absolute())
 
 
 def _variants(*sizes: str) -> list[str]:
@@ -130,7 +130,7 @@ RULES: dict[str, Rule] = {
 # Keys of torchtune's other recipes and features, named so that they are not taken for misspellings.
 _UNSUPPORTED = (
     *("batch_size_val", "collate_fn", "cudnn_deterministic_mode", "enable_async_checkpointing", "low_cpu_ram"),
-    *("ac_mode", "ac_option", "enable_fp8_training", "quantizer", "resize_token_embeddings", "save_every_n_steps"),
+    *("ac_mode", "ac_option", "enable_fp8_training", "quantizer", "resize_token_embeddings"),
     *("custom_sharded_layers", "fsdp", "fsdp_cpu_offload", "fsdp_reshard_after_forward", "context_parallel_dim"),
     *("data_parallel_replicate_dim", "data_parallel_shard_dim", "tensor_parallel_dim", "tensor_parallel_plan"),
     *("kd_loss", "kd_ratio", "ref_checkpointer", "teacher_checkpointer", "teacher_model"),
@@ -138,7 +138,7 @@ _UNSUPPORTED = (
 _TOP_LEVEL = Rule(
     None,
     inert={"log_level": "tunekit has one level", "optimizer_in_bwd": "it saves little memory with adapters"},
-    off_only=("resume_from_checkpoint", *_UNSUPPORTED),
+    off_only=_UNSUPPORTED,
 )
 KEYS = (*_TOP_LEVEL.inert, *_TOP_LEVEL.off_only)
 DEFAULTS: Node = {"gradient_accumulation_steps": 1, "val_fraction": 0}  # where torchtune's differ from tunekit's

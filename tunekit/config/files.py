@@ -1,6 +1,5 @@
 """Reads YAML, applies command-line overrides and resolves `${...}`, all on plain dicts."""
 
-import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from omegaconf.errors import GrammarParseError, MissingMandatoryValue, OmegaConf
 from tunekit import bundled
 from tunekit.config import settings
 from tunekit.config.node import COMPONENT, leaves
+from tunekit.disk import user_path
 from tunekit.errors import UserError, suggest
 from tunekit.text import read_text
 
@@ -83,7 +83,8 @@ def apply_overrides(values: dict[str, Any], overrides: Iterable[str]) -> None:
 
 
 def resolve(values: dict[str, Any], origin: str) -> dict[str, Any]:
-    OmegaConf.register_resolver("numbered", _numbered, replace=True, use_cache=True)
+    resuming = values.get("resume_from_checkpoint") not in (None, False)
+    OmegaConf.register_resolver("numbered", lambda parent: _numbered(parent, resuming), replace=True, use_cache=True)
     OmegaConf.register_resolver("sample", _sample, replace=True)
     with _explained(origin):
         resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True, throw_on_missing=True)
@@ -219,11 +220,11 @@ def _explained(origin: str, advice: str = "") -> Iterator[None]:
         raise UserError(f"{origin}: not valid YAML: {str(error).splitlines()[0]}.{advice}") from error
 
 
-def _numbered(parent: Any) -> str:
-    """The next free folder below `parent`: 001, 002, ..."""
-    folder = Path(os.path.expanduser(str(parent)))
+def _numbered(parent: Any, resuming: bool) -> str:
+    """The next free folder below `parent`: 001, 002, ... When resuming, the newest."""
+    folder = user_path(str(parent))
     taken = [int(path.name) for path in folder.glob("*") if path.name.isdecimal()]
-    return str(folder / f"{max(taken, default=0) + 1:03}")
+    return str(folder / f"{max(taken) if resuming and taken else max(taken, default=0) + 1:03}")
 
 
 def _sample(name: Any) -> str:

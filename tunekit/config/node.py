@@ -49,6 +49,10 @@ class Config(Mapping[str, Any]):
     def __repr__(self) -> str:
         return f"Config({self._values!r})"
 
+    def pick(self, *keys: str) -> dict[str, Any]:
+        """Some keys with their values, to pass on as keyword arguments."""
+        return {key: self[key] for key in keys}
+
     def to_dict(self) -> dict[str, Any]:
         """A copy made of plain dicts and lists."""
         return copy.deepcopy(dict(self._values))

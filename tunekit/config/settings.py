@@ -1,6 +1,7 @@
 """The top-level keys: which exist, what they may hold, and the values that are filled in."""
 
 import random
+import re
 from collections.abc import Iterable, Mapping
 from datetime import date
 from typing import Annotated, Any, Literal
@@ -10,7 +11,7 @@ from annotated_types import Ge, Gt, Lt
 from tunekit.config.node import COMPONENT, Config
 from tunekit.config.registry import check_arguments, check_components, check_type
 from tunekit.errors import UserError, suggest
-from tunekit.plan import Plan
+from tunekit.plan import DEVICE, Plan
 
 CONFIG_VERSION = 1
 
@@ -27,12 +28,21 @@ TYPES: dict[str, Any] = {
     "global_batch_size": _Count | None,
     "shuffle": bool,
     "seed": Annotated[int, Ge(0), Lt(2**63)] | None,
-    "start_date": date | None,
-    "val_fraction": Annotated[float, Ge(0), Lt(1)],
+    "start_date": Annotated[date, Gt(date(1971, 1, 1))] | None,  # a small number would read as seconds since 1970
+    "val_fraction": Annotated[float, Ge(0), Lt(1)] | None,
     "run_val_every_n_steps": _Count | None,
+    "metric_rows": _Count,
+    "best_metric": str,
+    "early_stopping_patience": _Count | None,
+    "report_samples": Annotated[int, Ge(0)],
+    "resume_from_checkpoint": Literal["auto"] | bool,
+    "save_every_n_steps": _Count | None,
+    "save_every_n_minutes": Annotated[float, Gt(0)] | None,
+    "keep_last_n_checkpoints": _Count | None,
+    "time_limit": Annotated[float, Gt(0)] | str | None,
     "clip_grad_norm": Annotated[float, Gt(0)] | None,
     "device": str,
-    "dtype": Literal["bf16", "fp32"],
+    "dtype": Literal["bf16", "fp32", "auto"],
     "compile": bool,
     "enable_activation_checkpointing": bool | None,
     "enable_activation_offloading": bool,
@@ -54,9 +64,10 @@ COMPONENTS = {
     "metric_logger": 0,
     "profiler": 0,
     "hooks": 0,
+    "metrics": 0,
 }
-_REQUIRED = ("model", "tokenizer", "checkpointer", "dataset", "loss", "optimizer")
-_MAY_BE_LISTS = ("dataset", "dataset_val", "metric_logger", "hooks")
+_TRAINING = ("model", "tokenizer", "checkpointer", "dataset", "optimizer")
+_MAY_BE_LISTS = ("dataset", "dataset_val", "metric_logger", "hooks", "metrics")
 # Used while the config loads, so a recipe need not read them.
 CONSUMED = frozenset({"config_version", "base_model", "batch_size", "gradient_accumulation_steps", "start_date"})
 
@@ -90,9 +101,14 @@ def settle(values: dict[str, Any]) -> Config:
     if values["global_batch_size"] is None:
         values["global_batch_size"] = values["batch_size"] * values["gradient_accumulation_steps"]
     values["plan"] = check_arguments(Plan, Config(values["plan"], "plan"))
-    values["hooks"] = values["hooks"] or []
-    if not isinstance(values["hooks"], list):
-        values["hooks"] = [values["hooks"]]
+    values["time_limit"] = _seconds(values["time_limit"])
+    if not re.fullmatch(DEVICE, values["device"]):
+        raise UserError(f"device cannot be {values['device']!r}. Choose cpu, cuda, cuda:N, mps or auto.")
+    for key in ("hooks", "metrics"):
+        values[key] = values[key] if isinstance(values[key], list) else list(filter(None, [values[key]]))
+    # A recipe with keys of its own need not train. If it does ask for one of these, it is told that there is none.
+    if values.keys() - TYPES.keys() - COMPONENTS.keys() and not any(values[key] for key in _TRAINING):
+        values = {key: value for key, value in values.items() if key not in _TRAINING}
 
     for key, node in Config(values).items():
         check_components(node, COMPONENTS.get(key))
@@ -101,8 +117,18 @@ def settle(values: dict[str, Any]) -> Config:
     return Config(values)
 
 
+def _seconds(limit: float | str | None) -> float | None:
+    if not isinstance(limit, str):
+        return limit
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smh])", limit):
+        return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2]]
+    if match := re.fullmatch(r"(\d+):(\d\d):(\d\d)", limit):
+        return 3600 * int(match[1]) + 60 * int(match[2]) + int(match[3])
+    raise UserError(f"time_limit cannot be {limit!r}. Write seconds, or 90m, 1.5h or 01:30:00.")
+
+
 def _check_is_component(key: str, node: Any) -> None:
-    if key in _REQUIRED and not node:
+    if key in (*_TRAINING, "loss") and not node:
         raise UserError(f"The config has no '{key}'. `tunekit cat qwen2_5_3b_lora` shows a complete config.")
     for item in node if isinstance(node, list) and key in _MAY_BE_LISTS else [node]:
         if node is not None and not (isinstance(item, Mapping) and COMPONENT in item):

@@ -1,6 +1,7 @@
 """Datasets as the trainer sees them: examples by number, with an index that describes each without reading it."""
 
 import hashlib
+import json
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -18,6 +19,8 @@ INDEX = np.dtype(
         ("targets", "<i8"),
         ("longest", "<i8"),  # sequence
         ("largest_id", "<i8"),
+        ("fingerprint", "<u8"),  # hash of the tokens, the mask and the row
+        ("reply_start", "<i8"),  # of the last reply, in the last sequence; 0 if that is unknown
         ("content", "<u8"),  # hash of the conversation
         ("prompt", "<u8"),  # hash of what precedes the last reply
         ("group", "<u8"),  # hash of the group column; the content's where there is none
@@ -31,10 +34,13 @@ def stable_hash(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())
 
 
-def measure(example: Example) -> tuple[int, int, int, int]:
+def measure(example: Example) -> tuple[int, ...]:
     """The first fields of an index entry."""
     largest = max(int(sequence.tokens.max()) for sequence in example.sequences)
-    return example.token_count, example.target_count, max(map(len, example.sequences)), largest
+    parts = [(sequence.tokens * 2 + sequence.mask).astype("<i4").tobytes() for sequence in example.sequences]
+    row = json.dumps(example.row, default=lambda value: type(value).__name__).encode()
+    fingerprint = stable_hash(b"\xff\xff\xff\xff".join([*parts, row]))
+    return example.token_count, example.target_count, max(map(len, example.sequences)), largest, fingerprint
 
 
 class Examples(Sequence[Example]):
@@ -56,6 +62,10 @@ class Examples(Sequence[Example]):
 
     @abstractmethod
     def example(self, number: int) -> Example: ...
+
+    def fingerprint(self) -> str:
+        """Checkpoints record this, so it must stay the same from release to release."""
+        return hashlib.sha256(self.entries["fingerprint"].tobytes()).hexdigest()
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -90,7 +100,8 @@ class Listed(Examples):
         if not isinstance(example, Example):
             raise UserError(f"A dataset must hold tunekit.Example values, but item {number} is {type(example)}.")
         content = stable_hash(b"".join(sequence.tokens.tobytes() for sequence in example.sequences))
-        return *measure(example), content, content, content, 0, number + 1
+        context = np.flatnonzero(~example.sequences[-1].mask[:-1])
+        return *measure(example), int(context.max(initial=-1)) + 1, content, content, content, 0, number + 1
 
 
 class Joined(Examples):

@@ -1,6 +1,7 @@
 """Deals examples into optimizer steps."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -27,6 +28,7 @@ class Loader:
         self.global_batch_size = global_batch_size
         self._epochs, self._max_steps, self._max_steps_per_epoch = epochs, max_steps, max_steps_per_epoch
         self._shuffle, self._seed = shuffle, seed
+        self._order = lru_cache(maxsize=1)(self._draw_order)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -39,21 +41,15 @@ class Loader:
         return self._max_steps or self._epochs * self.steps_per_epoch
 
     def __iter__(self) -> Iterator[list[Example]]:
-        return ([self.dataset[number] for number in numbers] for numbers in self._numbers())
+        return (self[index] for index in range(len(self)))
 
-    def _numbers(self) -> Iterator[list[int]]:
-        rows, size = len(self.dataset), self.global_batch_size
-        for step in range(len(self)):
-            epoch, within = divmod(step, self.steps_per_epoch)
-            if within == 0:
-                order = (
-                    np.random.RandomState(_words(self._seed, epoch)).permutation(rows)
-                    if self._shuffle
-                    else np.arange(rows)
-                )
-            yield order[within * size : (within + 1) * size].tolist()
+    def __getitem__(self, index: int) -> list[Example]:
+        """The examples of a step, counted from 0."""
+        epoch, within = divmod(index, self.steps_per_epoch)
+        start = within * self.global_batch_size
+        return [self.dataset[number] for number in self._order(epoch)[start : start + self.global_batch_size].tolist()]
 
-
-def _words(seed: int, epoch: int) -> list[int]:
-    """A seed for RandomState, whose stream NumPy has promised never to change."""
-    return [*divmod(seed, 2**32), epoch]
+    def _draw_order(self, epoch: int) -> np.ndarray:
+        # NumPy has promised never to change RandomState's stream, which resuming after an upgrade relies on.
+        random = np.random.RandomState([*divmod(self._seed, 2**32), epoch])
+        return random.permutation(len(self.dataset)) if self._shuffle else np.arange(len(self.dataset))

@@ -25,6 +25,7 @@ class Rendered:
     trained: list[Span] = field(default_factory=list)
     withheld: list[Span] = field(default_factory=list)  # replies that are no targets even when inputs are
     trains_input: bool = False
+    reply_start: int = 0  # of the reply that ends the text
 
 
 def render_chat(
@@ -52,7 +53,7 @@ def render_chat(
         text, start = writer.through(index)
         home = next((each for each in sequences if each.text.startswith(text)), None)
         if home is None:
-            sequences.append(home := Rendered(text))
+            sequences.append(home := Rendered(text, reply_start=start))
         edges = [start, *writer.untrained_edges(index, text), len(text)]
         home.trained += [(begin, end) for begin, end in zip(edges[::2], edges[1::2], strict=True) if begin < end]
         if home is sequences[0]:

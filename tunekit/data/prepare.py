@@ -21,6 +21,7 @@ from tunekit.data.vocabulary import Encoded
 from tunekit.errors import UserError
 
 _BATCH_CHARACTERS = 500_000
+_TEXT_PROMPT_TOKENS = 64  # of a plain text, for the model to continue in a sample
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,16 +117,20 @@ class Preparation:
         encoded = iter(self._tokenizer.vocabulary.encode([each.text for row in batch for each in row.rendered]))
         for record, conversation, rendered, hashes in batch:
             if conversation.text is None:
-                sequences = [_masked(each, next(encoded)) for each in rendered]
+                sequences = [_masked(each, last := next(encoded)) for each in rendered]
+                reply_start = last.token_at(rendered[-1].reply_start)
             else:
                 sequences = [_whole_text(next(encoded).ids, self._tokenizer)]
+                reply_start = min(len(sequences[0]) // 2, _TEXT_PROMPT_TOKENS)
             sequences, outcome = _limited(sequences, self._tokenizer)
             for reason in filter(None, [outcome, *(conversation.flags if sequences else ())]):
                 self._note(reason, record)
             if sequences:
                 example = Example(sequences, record.row)
                 origin = self._origins.setdefault(_origin(record), len(self._origins))
-                yield example, (*measure(example), *hashes, origin, record.number)
+                if outcome == "cut_left" or len(sequences) < len(rendered) or reply_start >= len(sequences[-1]):
+                    reply_start = 0
+                yield example, (*measure(example), reply_start, *hashes, origin, record.number)
 
 
 def _origin(record: Record) -> str:

@@ -12,21 +12,25 @@ from tunekit.data.findings import Findings
 from tunekit.errors import UserError
 
 
-def hold_out(dataset: Any, fraction: float = 0.0, validation: Any = None) -> tuple[Examples, Examples]:
+def hold_out(dataset: Any, fraction: float | None = None, validation: Any = None) -> tuple[Examples, Examples]:
     """The training and the validation examples. A list of datasets is mixed.
 
-    About `fraction` of the rows are held out, unless `validation` is a dataset of its own.
+    About `fraction` of the rows are held out, unless `validation` is a dataset of its own. With no fraction
+    that is 5%, but at most about 500 rows, and none of fewer than 40.
     """
     whole = as_examples(dataset)
     if validation is not None:
         return whole, as_examples(validation)
-    if not fraction:
+    if fraction == 0:
         return whole, Listed([])
 
     @cache
     def held() -> np.ndarray:
-        chosen = _families(whole.entries) < np.uint64(fraction * 2**64)
+        share = fraction or (min(0.05, 500 / len(whole)) if len(whole) >= 40 else 0)
+        chosen = _families(whole.entries) < np.uint64(share * 2**64)
         if chosen.all():
+            if fraction is None:  # the rows are all one family
+                return ~chosen
             raise UserError(f"val_fraction={fraction} holds out all {len(chosen)} rows. Lower it, or set it to 0.")
         return chosen
 

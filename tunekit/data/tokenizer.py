@@ -15,6 +15,7 @@ from annotated_types import Gt
 
 from tunekit.data.template import PROBE, ChatTemplate, with_defaults
 from tunekit.data.vocabulary import Vocabulary, load_vocabulary
+from tunekit.disk import user_path
 from tunekit.errors import UserError
 from tunekit.hub import model_folder
 from tunekit.terminal import note
@@ -41,7 +42,7 @@ def chat_tokenizer(
     A sequence longer than `max_seq_len`, by default the model's limit, loses its `right` or `left` end, or its row is
     dropped. `chat_template` is a Jinja file or Jinja text that replaces the model's template.
     """
-    file = None if path is None else Path(path).expanduser()
+    file = None if path is None else user_path(path)
     if file is not None and not file.is_file():
         raise UserError(f"tokenizer.path: there is no file {file}. `tunekit download` fetches a model's files.")
     if source is not None:
@@ -54,11 +55,11 @@ def chat_tokenizer(
     if file is None:
         raise UserError(f"{source} has no tokenizer: none of {', '.join(_VOCABULARIES)}. Set tokenizer.source.")
     if chat_template is not None and not re.search(r"\{[{%]", chat_template):
-        chat_template = read_text(Path(chat_template).expanduser())
+        chat_template = read_text(user_path(chat_template))
     return ChatTokenizer(
         folder,
         file,
-        merges=None if merges_file is None else Path(merges_file).expanduser(),
+        merges=None if merges_file is None else user_path(merges_file),
         max_seq_len=max_seq_len,
         truncation=truncation_type,
         template=chat_template,
@@ -147,8 +148,13 @@ class ChatTokenizer:
         parts = [self._source, self._named, self._settings, today, self.max_seq_len, self.truncation, self.own_stop_ids]
         return hashlib.sha256((self.vocabulary.definition + json.dumps(parts, default=str)).encode()).hexdigest()
 
-    def save(self, folder: Path) -> None:
-        for name in ("vocab.json", "merges.txt", "special_tokens_map.json"):
+    def template_fingerprint(self) -> str:
+        """Checkpoints record this, so it must stay the same from release to release."""
+        return hashlib.sha256(json.dumps([self._source, self._settings], sort_keys=True).encode()).hexdigest()
+
+    def save(self, folder: Path, *, json_only: bool = False) -> None:
+        """tokenizer.json and tokenizer_config.json are complete; the other files serve older readers."""
+        for name in () if json_only else ("vocab.json", "merges.txt", "special_tokens_map.json"):
             if (self.folder / name).is_file():
                 shutil.copyfile(self.folder / name, folder / name)
         (folder / "tokenizer.json").write_text(self.vocabulary.definition, "utf-8")
@@ -158,7 +164,8 @@ class ChatTokenizer:
         if self._source is not None:
             used = {name: value for name, value in self._settings.items() if name in self.template.names}
             config["chat_template"] = with_defaults(self._source, used)
-            (folder / "chat_template.jinja").write_text(config["chat_template"], "utf-8")
+            if not json_only:
+                (folder / "chat_template.jinja").write_text(config["chat_template"], "utf-8")
         write_json(folder / "tokenizer_config.json", config)
 
     def _read(self, name: str) -> dict[str, Any]:

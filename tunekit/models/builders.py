@@ -40,7 +40,11 @@ def lora_decoder(
         targets.add("lm_head")
     if not targets:
         raise UserError("Nothing would be trained. Set model.lora_attn_modules, or model.apply_lora_to_mlp=true.")
-    with torch.device("meta"):
-        model = Decoder(read_spec(model_folder(source)))
+    model = empty_decoder(source)
     add_lora(model, targets, lora_rank, lora_alpha, lora_dropout)
     return model
+
+
+def empty_decoder(source: str | Path) -> Decoder:
+    with torch.device("meta"):
+        return Decoder(read_spec(model_folder(source)))

@@ -13,6 +13,7 @@ from tunekit.text import read_json
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     vocab_size: int
+    context: int  # positions
     width: int
     layers: int
     heads: int
@@ -74,6 +75,7 @@ def read_spec(folder: Path) -> ModelSpec:
         heads = config["num_attention_heads"]
         shared = {
             "vocab_size": config["vocab_size"],
+            "context": config.get("max_position_embeddings", 2048),
             "width": config["hidden_size"],
             "layers": config["num_hidden_layers"],
             "heads": heads,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from tunekit.errors import UserError
+from tunekit.plan import DEVICE
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
@@ -43,11 +44,12 @@ class Backend:
 
 def choose_backend(device: str, dtype: str, *, compile: bool = False, offload: bool = False) -> Backend:
     """The device need not be present, so that a run can be checked on another machine."""
+    dtype = "bf16" if dtype == "auto" else dtype
     if dtype not in DTYPES:
-        raise UserError(f"dtype cannot be {dtype!r}. Choose bf16 or fp32.")
+        raise UserError(f"dtype cannot be {dtype!r}. Choose bf16, fp32 or auto.")
     if device == "auto":
         device = next(kind for kind in ("cuda", "mps", "cpu") if _count(kind))
-    if not re.fullmatch(r"cpu|mps|cuda(:(0|[1-9]\d?))?", device):
+    if not re.fullmatch(DEVICE, device):
         raise UserError(f"device cannot be {device!r}. Choose cpu, cuda, cuda:N, mps or auto.")
     chosen = torch.device(device)
     compute = DTYPES[dtype] if _has_fast_bf16(chosen) else torch.float32

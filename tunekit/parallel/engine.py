@@ -10,6 +10,7 @@ from torch import Tensor
 from tunekit.adapters.lora import adapters
 from tunekit.batch import Batch, Example, build_batch, tree_size
 from tunekit.checkpoint import HFCheckpointer
+from tunekit.checkpoint.peft import load_adapter
 from tunekit.data import Loader
 from tunekit.errors import UserError
 from tunekit.losses import Objective
@@ -28,7 +29,7 @@ _SAMPLED_STEPS = 4
 
 
 class Engine:
-    """`activation_checkpointing` sets the plan's `recompute` where that is left open."""
+    """`enable_activation_checkpointing` sets the plan's `recompute` where that is left open."""
 
     chosen: Chosen
 
@@ -40,15 +41,15 @@ class Engine:
         device: str = "auto",
         dtype: str = "bf16",
         compile: bool = False,
-        activation_checkpointing: bool | None = None,
-        activation_offloading: bool = False,
+        enable_activation_checkpointing: bool | None = None,
+        enable_activation_offloading: bool = False,
     ) -> None:
         self.model = model
-        self.backend = choose_backend(device, dtype, compile=compile, offload=activation_offloading)
+        self.backend = choose_backend(device, dtype, compile=compile, offload=enable_activation_offloading)
         self.plan = plan or Plan()
-        if self.plan.recompute is None and activation_checkpointing is not None:
-            self.plan = replace(self.plan, recompute="layer" if activation_checkpointing else "none")
-        if activation_offloading and not self.backend.offload:
+        if self.plan.recompute is None and enable_activation_checkpointing is not None:
+            self.plan = replace(self.plan, recompute="layer" if enable_activation_checkpointing else "none")
+        if enable_activation_offloading and not self.backend.offload:
             note(f"enable_activation_offloading has no effect on {self.backend.device.type}.")
         if self.plan.share_prefixes and any(layer.dropout for layer in adapters(model).values()):
             note("Prefix sharing is off, because with dropout each sequence draws its own noise.")
@@ -59,7 +60,8 @@ class Engine:
         # With sharing inside an example, either of these two may be the largest.
         largest = (data.dataset[int(entries[key].argmax())] for key in ("tokens", "longest"))
         longest = max(map(self._size, largest))
-        self.chosen = choose_plan(self.plan, self.model, self.backend, list(islice(data, _SAMPLED_STEPS)), longest)
+        steps = list(islice(data, _SAMPLED_STEPS))
+        self.chosen = choose_plan(self.plan, self.model, self.backend, steps, longest)
 
     def load(self, checkpointer: HFCheckpointer, seed: int) -> None:
         """Move the model from the meta device to the real one."""
@@ -74,6 +76,8 @@ class Engine:
         generator = torch.Generator().manual_seed(seed)
         for layer in adapters(self.model).values():
             layer.initialise(generator)
+        if checkpointer.first_adapter:
+            load_adapter(self.model, checkpointer.first_adapter)
         self.backend = working_backend(self.model, self.backend)
         if self.backend.device.type == "cpu":
             release_freed_memory()

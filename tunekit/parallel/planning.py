@@ -40,7 +40,7 @@ def choose_plan(
     costs, fullest = {}, {}
     for budget in [plan.microbatch_tokens] if plan.microbatch_tokens else _BUDGETS:
         sizes = [each.tokens for step in steps for each in cut(step, budget, plan.share_prefixes)]
-        costs[budget] = sum(sizes) + len(sizes) * (_overhead(model, backend) + backend.multiple / 2)
+        costs[budget] = sum(sizes) + len(sizes) * (overhead_tokens(model, backend) + backend.multiple / 2)
         fullest[budget] = max(longest, min(budget, round(1.1 * max(sizes))))
     enough = min(budget for budget, cost in costs.items() if cost <= _TOLERANCE * min(costs.values()))
 
@@ -54,7 +54,7 @@ def choose_plan(
     return chosen
 
 
-def _overhead(model: Decoder, backend: Backend) -> float:
+def overhead_tokens(model: Decoder, backend: Backend) -> float:
     """The fixed cost of a micro-batch, in tokens."""
     if backend.device.type == "cpu":
         return 32  # reading the weights; measured

@@ -6,7 +6,6 @@ import numpy as np
 
 from tunekit.data.examples import Examples
 from tunekit.data.findings import FINDINGS, describe
-from tunekit.data.split import Share
 from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.errors import UserError
 from tunekit.hub import has_weights
@@ -47,9 +46,10 @@ class Report:
     warnings: list[str]
 
 
-def examine(trainer: Trainer, tokenizer: ChatTokenizer, val: Examples, *, download: bool) -> Report:
+def examine(trainer: Trainer, *, download: bool) -> Report:
     """The engine has chosen its plan. Weight files are looked at if they are at hand, or with `download`."""
     train, engine, model = trainer.data.dataset, trainer.engine, trainer.model
+    tokenizer, val = trainer.tokenizer, trainer.validation
     findings, entries = train.findings + val.findings, train.entries
     if not entries["targets"].any():
         raise UserError("No token of the dataset is a target, so there is nothing to learn. Check its masks.")
@@ -65,7 +65,7 @@ def examine(trainer: Trainer, tokenizer: ChatTokenizer, val: Examples, *, downlo
     warnings = [
         absence(engine.backend.device),
         *findings.warnings(),
-        *_overlaps(train, val),
+        *_overlaps(train, val, trainer.folder.settings.get("val_fraction")),
         _too_long(train, tokenizer),
         _long_warmup(trainer),
         _too_big(engine.chosen.peak_memory_bytes, available),
@@ -108,12 +108,12 @@ def _histogram(lengths: np.ndarray) -> list[dict[str, int]]:
     ]
 
 
-def _overlaps(train: Examples, val: Examples) -> list[str | None]:
+def _overlaps(train: Examples, val: Examples, fraction: float | None) -> list[str | None]:
     repeated = np.ones(len(train), bool)
     repeated[np.unique(train.entries["content"], return_index=True)[1]] = False
     same = np.isin(val.entries["content"], train.entries["content"])
     same_prompt = np.isin(val.entries["prompt"], train.entries["prompt"]) & ~same
-    unfilled = isinstance(val, Share) and not len(val)
+    unfilled = fraction and not len(val)
     return [
         _rows(train, repeated, "found to duplicate an earlier one, which weighs it more"),
         _rows(val, same, "shared by validation and training, which flatters val_loss"),

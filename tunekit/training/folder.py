@@ -1,70 +1,105 @@
-"""A run's output folder. Nothing that is already in it is ever overwritten."""
+"""A run's output folder. It belongs to one live run at a time, and another run's results are never overwritten."""
 
 import os
 import re
+import shlex
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 
+from tunekit.checkpoint.state import saved_steps
+from tunekit.disk import nearest_existing, replace_text, user_path
 from tunekit.errors import UserError
+from tunekit.terminal import gigabytes
 
-_OUTPUTS = ("config.yaml", "metrics.jsonl", "adapter", "model")
+_OUTPUTS = ("config.yaml", "metrics.jsonl", "adapter", "model", "checkpoints", "report.html")
 
 
 class RunFolder:
-    """`settings` are recorded in config.yaml."""
+    """`settings` are recorded in config.yaml. With `resume` "auto", the run resumes if there is a checkpoint."""
 
-    def __init__(self, path: str | Path, settings: Mapping[str, Any] | None = None) -> None:
-        self.path = Path(path).expanduser()
+    def __init__(
+        self, path: str | Path, settings: Mapping[str, Any] | None = None, *, resume: bool | Literal["auto"] = False
+    ) -> None:
+        self.path = user_path(path)
         self.settings = dict(settings or {})
+        self.resume = resume
+        self.recipe: str | None = None  # as the command line named it
+        self._lock = FileLock(self.path / ".lock")  # the system frees it when its process dies
+        self._made: list[Path] = []
+        self._reserved: Counter[int] = Counter()
 
-    def check(self, base_model: str | Path) -> None:
-        if self.path.resolve() == Path(base_model).expanduser().resolve():
+    def open(self, base_model: str | Path) -> None:
+        if self.path.resolve() == user_path(base_model).resolve():
             raise UserError(f"output_dir {self.path} is the base model's own folder. Set output_dir to another one.")
-        check_unused(self.path, _OUTPUTS, "output_dir")
-
-    def create(self) -> None:
         try:
+            self._made = [each for each in (self.path, *self.path.parents) if not each.exists()]
             self.path.mkdir(parents=True, exist_ok=True)
-            with (self.path / "config.yaml").open("x", encoding="utf-8") as file:
-                file.write(OmegaConf.to_yaml(_escaped(self.settings)))
-        except FileExistsError as error:
-            raise UserError(f"Another run has just taken {self.path}. Start again, in a new output_dir.") from error
+            self._lock.acquire(blocking=False)
+        except Timeout as error:
+            raise UserError(
+                f"Another run is using {self.path} right now. Wait for it, stop it, or set another output_dir."
+            ) from error
+        except OSError as error:
+            raise UserError(f"Cannot write to output_dir {self.path}: {error.strerror}.") from error
+        if not self.resume:
+            self.refuse_if_used()
+
+    def refuse_if_used(self, names: tuple[str, ...] | None = None) -> None:
+        if used := [name for name in names or _OUTPUTS if os.path.lexists(self.path / name)]:
+            resuming = " To continue that run, add resume_from_checkpoint=true." * (
+                not self.resume and bool(saved_steps(self.path))
+            )
+            raise UserError(
+                f"{self.path} already holds {', '.join(used)}, which tunekit never overwrites.{resuming} "
+                "For a new run, set output_dir to a new folder, or move that one away."
+            )
+
+    def reserve(self, size: int, where: Path | None = None) -> None:
+        """Refuse the run unless the disk has room for `size` bytes, beside all that was reserved before."""
+        place = nearest_existing(where or self.path)
+        self._reserved[disk := place.stat().st_dev] += size
+        if (free := shutil.disk_usage(place).free) < self._reserved[disk]:
+            raise UserError(
+                f"The run's outputs need at least {gigabytes(self._reserved[disk])}, but the disk of {place} has "
+                f"{gigabytes(free)} free. Free some space, choose another output_dir, lower keep_last_n_checkpoints, "
+                "or set save_adapter_weights_only=true."
+            )
+
+    def recorded_settings(self) -> dict[str, Any] | None:
+        path = self.path / "config.yaml"
+        recorded: Any = OmegaConf.to_container(OmegaConf.load(path), resolve=True) if path.is_file() else None
+        return None if recorded is None else dict(recorded)
+
+    def record_settings(self) -> None:
+        # With `true` on record, the file could not start the same run in a new folder.
+        settings = self.settings | ({"resume_from_checkpoint": False} if self.resume is True else {})
+        try:
+            replace_text(self.path / "config.yaml", OmegaConf.to_yaml(_escaped(settings)))
         except OSError as error:
             raise UserError(f"Cannot write to output_dir {self.path}: {error.strerror}.") from error
 
+    def how_to_resume(self) -> str:
+        if self.recipe is None:
+            return "To resume, run it again with resume_from_checkpoint=true."
+        words = ["tunekit", "run", self.recipe, "--config", str(self.path / "config.yaml")]
+        return f"To resume:\n  {shlex.join(words)} resume_from_checkpoint=true"
 
-def check_unused(folder: Path, names: tuple[str, ...], key: str) -> None:
-    if used := [name for name in names if os.path.lexists(folder / name)]:
-        raise UserError(
-            f"{folder} already holds {', '.join(used)}, which tunekit never overwrites. "
-            f"Set {key} to a new folder, or move that one away."
-        )
-    if not (parent := nearest_existing(folder)).is_dir() or not os.access(parent, os.W_OK):
-        raise UserError(f"{key} {folder} cannot be written: {parent} is not a writable folder.")
-
-
-def nearest_existing(path: Path) -> Path:
-    return next(each for each in (path.absolute(), *path.absolute().parents) if each.exists())
-
-
-@contextmanager
-def publishing(folder: Path) -> Iterator[Path]:
-    """Write under a temporary name, so that a folder with the final name is always whole."""
-    partial = folder.with_name(f".{folder.name}.partial")
-    try:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-        yield partial
-        partial.rename(folder)
-    except OSError as error:
-        raise UserError(f"Could not write {folder}: {error.strerror or error}.") from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    def close(self) -> None:
+        """A run that never started leaves nothing behind."""
+        if not self._lock.is_locked:
+            return
+        self._lock.release()
+        if self._made and not (self.path / "config.yaml").exists():
+            (self.path / ".lock").unlink(missing_ok=True)
+            for folder in self._made:
+                if not any(folder.iterdir()):
+                    folder.rmdir()
 
 
 def _escaped(value: Any) -> Any:

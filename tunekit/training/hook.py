@@ -14,7 +14,10 @@ Metrics = dict[str, Any]
 
 
 class Hook:
-    """Define the methods that you need. A hook need not inherit from this class."""
+    """Define the methods that you need. A hook need not inherit from this class.
+
+    One that has `state_dict()` and `load_state_dict(state)` is saved in checkpoints, and restored before `on_start`.
+    """
 
     def check(self, trainer: Trainer) -> None:
         """Before the weights load. Raise `UserError` to refuse the run."""

@@ -6,6 +6,7 @@ from typing import Annotated
 from annotated_types import Ge, Gt
 from torch import profiler
 
+from tunekit.disk import user_path
 from tunekit.errors import UserError
 from tunekit.parallel.memory import peak_memory
 from tunekit.terminal import note
@@ -62,7 +63,7 @@ class Profiler(Hook):
         wait = min(self._wait, spare - warmup)
         if (wait, warmup) != (self._wait, self._warmup):
             note("The run is shorter than the profiler's schedule, so it records the last steps.")
-        folder = Path(self._output_dir or trainer.folder.path / "profiling_outputs").expanduser()
+        folder = user_path(self._output_dir or trainer.folder.path / "profiling_outputs")
         folder.mkdir(parents=True, exist_ok=True)
 
         def write(profile: profiler.profile) -> None:

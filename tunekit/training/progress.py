@@ -31,14 +31,14 @@ class Progress(Hook):
         self._recent.append((metrics["tokens"], metrics["seconds"]))
         tokens, seconds = map(sum, zip(*self._recent, strict=True))
         left = timedelta(seconds=round((trainer.total_steps - trainer.step) * seconds / len(self._recent)))
-        parts = [f"{name} {metrics[name]:.4f}" for name in ("loss", "val_loss") if name in metrics]
+        parts = [f"{name} {metrics[name]:.4f}" for name in metrics if name == "loss" or name.startswith("val_")]
         parts += [f"{tokens / seconds:,.0f} tokens/s", f"{left} left"]
         if "peak_memory_bytes" in metrics:
             parts.append(f"peak {gigabytes(metrics['peak_memory_bytes'])}")
         status = "  ".join(parts)
         if console.is_terminal:
             self._bar.update(self._task, completed=trainer.step, description=status)
-        if "val_loss" in metrics if console.is_terminal else is_due(trainer, self._interval):
+        if "val_loss" in metrics if console.is_terminal else is_due(metrics, self._interval, trainer.total_steps):
             console.print(f"step {trainer.step}/{trainer.total_steps}  {status}")
 
     def on_end(self, trainer: Trainer) -> None:

@@ -1,10 +1,13 @@
 """The training loop."""
 
 import math
+import random
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -12,11 +15,14 @@ from torch.optim.lr_scheduler import LRScheduler
 from tunekit.batch import Example
 from tunekit.checkpoint import HFCheckpointer
 from tunekit.data import Loader
+from tunekit.data.examples import as_examples
+from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.errors import UserError
 from tunekit.losses import Objective
 from tunekit.modules.backend import absence
 from tunekit.parallel import Engine
 from tunekit.terminal import warn
+from tunekit.training import resume
 from tunekit.training.folder import RunFolder
 from tunekit.training.hook import Metrics, as_hooks, call
 
@@ -24,10 +30,9 @@ MAX_SKIPPED_STEPS = 3  # in a row
 
 
 class Trainer:
-    """Describes a run; `run()` does it.
+    """Describes a run; `run()` does it. docs/extending.md lists what hooks may use.
 
     `optimizer` is called with the parameters, and `schedule` with the optimizer and `num_training_steps`.
-    Hooks may read `model`, `optimizer`, `step`, `total_steps`, `metrics` and `folder`, and call `stop()`.
     """
 
     optimizer: Optimizer
@@ -38,10 +43,12 @@ class Trainer:
         *,
         engine: Engine,
         checkpointer: HFCheckpointer,
+        tokenizer: ChatTokenizer,
         data: Loader,
         objective: Objective,
         optimizer: Callable[..., Optimizer],
         folder: RunFolder,
+        validation: Sequence[Example] = (),
         schedule: Callable[..., LRScheduler | None] | None = None,
         clip_grad_norm: float | None = None,
         seed: int = 0,
@@ -49,81 +56,96 @@ class Trainer:
     ) -> None:
         if not isinstance(objective, Objective):
             raise UserError(f"The loss must inherit from tunekit.losses.Objective; {type(objective)} does not.")
-        self.engine, self.checkpointer, self.data = engine, checkpointer, data
-        self.model, self.objective, self.folder = engine.model, objective, folder
+        self.engine, self.model, self.checkpointer, self.tokenizer = engine, engine.model, checkpointer, tokenizer
+        self.data, self.validation, self.objective, self.folder = data, as_examples(validation), objective, folder
         self.hooks = as_hooks(hooks)
-        self.step = 0
+        self.step = self.skipped = 0
+        self.best_step: int | None = None
+        self.stopping = False
         self.metrics: Metrics = {"step": 0}
+        self.findings: dict[str, Any] = {}  # what hooks find out for the report
         self._make_optimizer, self._make_schedule = optimizer, schedule
         self._clip, self._seed = clip_grad_norm, seed
-        self._stopping, self._skipped = False, 0
+        self._suspended = False
+        self._exit_status: int | None = None
 
     @property
     def total_steps(self) -> int:
         return len(self.data)
 
+    @property
+    def is_last_step(self) -> bool:
+        return self.stopping or self.step == self.total_steps
+
     def stop(self) -> None:
         """End the run after this step, and save as usual."""
-        self._stopping = True
+        self.stopping = True
+
+    def suspend(self, exit_status: int | None = None) -> None:
+        """Leave the run unfinished after this step. With a status, the process then exits."""
+        self._suspended, self._exit_status = True, exit_status
 
     def run(self) -> None:
-        try:
+        with ExitStack() as closing:
+            closing.callback(self.folder.close)
+            for hook in reversed(self.hooks):
+                closing.callback(call, [hook], "close")
             self._start()
-            started = time.perf_counter()
-            for self.step, examples in enumerate(self.data, 1):  # noqa: B020
-                self.metrics = self._train_on(examples) | {"seconds": time.perf_counter() - started}
+            while not self.is_last_step and not self._suspended:
+                self.step += 1
+                self.metrics = self._train_on_step()
                 call(self.hooks, "on_step", self, self.metrics)
-                if self._skipped >= min(MAX_SKIPPED_STEPS, self.total_steps):
+                if self.skipped >= min(MAX_SKIPPED_STEPS, self.total_steps):
                     raise UserError(
-                        f"The loss or its gradient was not finite for {self._skipped} step(s) in a row. "
+                        f"The loss or its gradient was not finite for {self.skipped} step(s) in a row. "
                         "Lower optimizer.lr, set clip_grad_norm, or try dtype=fp32."
                     )
-                if self._stopping:
-                    break
-                started = time.perf_counter()
-            call(self.hooks, "on_end", self)
-        finally:
-            call(self.hooks, "close")
+            if not self._suspended:
+                call(self.hooks, "on_end", self)
+        if self._exit_status is not None:
+            raise SystemExit(self._exit_status)
 
     def rehearse(self) -> LRScheduler | None:
         """Try the optimizer and the schedule on a stand-in parameter, so that their faults show before loading."""
         device = self.engine.backend.device
         parameter = torch.nn.Parameter(torch.ones(2, 2, device="cpu" if absence(device) else device))
         parameter.grad = torch.ones_like(parameter)
-        key = "optimizer"
-        try:
+        with _blaming("optimizer"):
             optimizer = self._make_optimizer([parameter])
-            key = "lr_scheduler"
-            scheduler = self._schedule(optimizer)
-            key = "optimizer"
             optimizer.step()
-            key = "lr_scheduler"
-            if scheduler:
+        with _blaming("lr_scheduler"):
+            if scheduler := self._schedule(optimizer):
+                optimizer.step()
                 scheduler.step()
-        except (AttributeError, RuntimeError, TypeError, ValueError) as error:
-            raise UserError(f"The {key} cannot take a step: {error}. Check the settings under '{key}'.") from error
         return scheduler
 
     def _start(self) -> None:
         if reason := absence(self.engine.backend.device):
             raise UserError(reason)
-        self.folder.check(self.checkpointer.source)
+        self.folder.open(self.checkpointer.source)
         self.rehearse()
+        checkpoint = resume.find_checkpoint(self)
         self.engine.choose_plan(self.data)
         call(self.hooks, "check", self)
         self.engine.load(self.checkpointer, self._seed)
         self.optimizer = self._make_optimizer(self._parameters())
         self.scheduler = self._schedule(self.optimizer)
-        self.folder.create()
-        torch.manual_seed(self._seed)
+        if checkpoint:
+            resume.restore(self, checkpoint)
+        resume.clear_the_way(self)
+        self.folder.record_settings()
+        self._reseed()
         call(self.hooks, "on_start", self)
 
-    def _train_on(self, examples: Sequence[Example]) -> Metrics:
+    def _train_on_step(self) -> Metrics:
+        started = time.perf_counter()
+        self._reseed()
+        examples = self.data[self.step - 1]
         self.model.train()
         sums, computed = self.engine.run(examples, self.objective, self.objective.count(examples) or 1)
         parameters = self._parameters()
         norm = torch.nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None])
-        metrics = {
+        metrics: Metrics = {
             "step": self.step,
             **{name: float(value) for name, value in sums.items()},
             "lr": float(self.optimizer.param_groups[0]["lr"]),
@@ -133,20 +155,34 @@ class Trainer:
             "computed_tokens": computed,
         }
         if math.isfinite(metrics["loss"]) and math.isfinite(metrics["grad_norm"]):
-            self._skipped = 0
+            self.skipped = 0
             if self._clip is not None:
                 torch.nn.utils.clip_grads_with_norm_(parameters, self._clip, norm)
             self.optimizer.step()
         else:
-            self._skipped += 1
+            self.skipped += 1
             metrics["skipped"] = True
             warn(f"Step {self.step} is skipped: loss {metrics['loss']:.4g}, gradient norm {metrics['grad_norm']:.4g}.")
         if self.scheduler:
             self.scheduler.step()
-        return metrics
+        return metrics | {"seconds": time.perf_counter() - started}
+
+    def _reseed(self) -> None:
+        """A step's draws depend on nothing that came before it, so a resumed run repeats them."""
+        seed = int(np.random.SeedSequence([self._seed, self.step]).generate_state(1)[0])
+        for generator in (random.seed, np.random.seed, torch.manual_seed):
+            generator(seed)
 
     def _parameters(self) -> list[torch.nn.Parameter]:
         return [each for each in self.model.parameters() if each.requires_grad]
 
     def _schedule(self, optimizer: Optimizer) -> LRScheduler | None:
         return self._make_schedule(optimizer, num_training_steps=self.total_steps) if self._make_schedule else None
+
+
+@contextmanager
+def _blaming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        raise UserError(f"The {key} cannot take a step: {error}. Check the settings under '{key}'.") from error

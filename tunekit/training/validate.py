@@ -1,37 +1,175 @@
-"""Measures the loss on held-out examples."""
+"""Measures the model on held-out examples: the loss, and metrics of generated replies."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from tunekit.batch import Example
+from tunekit.batch import Batch
+from tunekit.errors import UserError, suggest
+from tunekit.evaluation.metrics import metric_name
+from tunekit.evaluation.replies import Questions
+from tunekit.generation import Generator
+from tunekit.losses import ChunkedCrossEntropy, Objective
+from tunekit.modules.head import target_log_probs
+from tunekit.parallel.planning import overhead_tokens
+from tunekit.terminal import note
 from tunekit.training.hook import Hook, Metrics
 from tunekit.training.trainer import Trainer
 
 _EXAMPLES_AT_A_TIME = 256
+_WORST_ROWS = 5
+_SAMPLING_SHARE = 0.1  # of the run's time, roughly, for the report's samples
+_SAMPLE_TOKENS = range(8, 257)
 
 
 class Validate(Hook):
-    """Adds `val_loss` before the first step, after the last, and every `every_n_steps` (by default each epoch)."""
+    """Adds `val_loss` and each of `metrics` before the first step, at intervals and after the last.
 
-    def __init__(self, examples: Sequence[Example], *, every_n_steps: int | None = None) -> None:
-        self._examples, self._interval = examples, every_n_steps
+    It also picks the best step, stops early, and keeps samples for the report. defaults.yaml describes the arguments.
+    """
+
+    def __init__(
+        self,
+        metrics: Sequence[Any] = (),
+        *,
+        run_val_every_n_steps: int | None = None,
+        metric_rows: int = 32,
+        best_metric: str = "val_loss",
+        early_stopping_patience: int | None = None,
+        report_samples: int = 4,
+    ) -> None:
+        self._interval, self._metrics, self._metric_rows = run_val_every_n_steps, metrics, metric_rows
+        self._patience, self._samples = early_stopping_patience, report_samples
+        self._criterion = best_metric if best_metric.startswith("val_") else f"val_{best_metric}"
+        self._signs = {"val_loss": -1} | {
+            metric_name(m): 1 if getattr(m, "higher_is_better", True) else -1 for m in metrics
+        }
+        self._best: list[float] | None = None
+        self._misses = 0
+        self._measured_at: int | None = None
+
+    def check(self, trainer: Trainer) -> None:
+        if unusable := [each for each in self._metrics if not callable(each)]:
+            raise UserError(f"metrics: {type(unusable[0]).__name__} cannot be called with (reply, expected, row).")
+        if len(self._signs) <= len(self._metrics):
+            raise UserError("metrics: two have the same name. Give one a `name` attribute.")
+        if self._criterion not in self._signs:
+            raise UserError(
+                f"best_metric: nothing measures '{self._criterion}'. {suggest(self._criterion, self._signs)}"
+            )
+        if self._patience and not len(trainer.validation):
+            raise UserError("early_stopping_patience needs validation rows. Set val_fraction or dataset_val.")
+        if self._metrics and not len(trainer.validation):
+            note("There are no validation rows, so `metrics` are not measured.")
 
     def on_start(self, trainer: Trainer) -> None:
-        trainer.metrics |= self._measure(trainer)
+        count = max(self._samples, self._metric_rows if self._metrics else 0)
+        self._questions = Questions(trainer.validation, trainer.tokenizer, count)
+        if trainer.step == 0 and len(trainer.validation):
+            trainer.metrics |= self._measure(trainer, "before")
 
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
-        if trainer.step % (self._interval or trainer.data.steps_per_epoch) == 0 or trainer.step == trainer.total_steps:
+        interval = self._interval or max(10, min(trainer.data.steps_per_epoch, math.ceil(trainer.total_steps / 5)))
+        if len(trainer.validation) and (trainer.step % interval == 0 or trainer.is_last_step):
             metrics |= self._measure(trainer)
+            self._judge(trainer, metrics)
+
+    def on_end(self, trainer: Trainer) -> None:
+        if not len(trainer.validation):
+            return
+        if self._measured_at != trainer.step:  # a later hook ended the run
+            trainer.metrics |= self._measure(trainer)
+        if not self._metrics:
+            self._ask(trainer, "after")
+        if trainer.objective.score is not target_log_probs:
+            self._losses(trainer, ChunkedCrossEntropy())  # only for the worst rows
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"best": self._best, "misses": self._misses}
+        return state | {"criterion": self._criterion, "measured_at": self._measured_at}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._measured_at = state["measured_at"]
+        if state["criterion"] == self._criterion:
+            self._best, self._misses = state["best"], state["misses"]
+
+    def _measure(self, trainer: Trainer, moment: str = "after") -> Metrics:
+        self._measured_at = trainer.step
+        measured = self._losses(trainer, trainer.objective)
+        replies = self._ask(trainer, moment) if self._metrics or moment == "before" else []
+        if self._metrics and replies:
+            measured |= {name: fmean(reply["scores"][name] for reply in replies) for name in replies[0]["scores"]}
+            measured["val_stopped"] = fmean(reply["stopped"] for reply in replies)
+        return measured
+
+    def _judge(self, trainer: Trainer, metrics: Metrics) -> None:
+        # A coarse metric often ties, and then the loss decides.
+        merit = [self._signs[self._criterion] * metrics.get(self._criterion, math.nan), -metrics["val_loss"]]
+        if all(map(math.isfinite, merit)) and (self._best is None or merit > self._best):
+            self._best, self._misses, trainer.best_step = merit, 0, trainer.step
+            return
+        self._misses += 1
+        if self._patience and self._misses >= self._patience and not trainer.is_last_step:
+            note(f"Stopping early: {self._criterion} has not improved since step {trainer.best_step or 0}.")
+            trainer.stop()
 
     @torch.no_grad()
-    def _measure(self, trainer: Trainer) -> Metrics:
+    def _losses(self, trainer: Trainer, objective: Objective) -> Metrics:
         trainer.model.eval()
         totals: dict[str, float] = {}
-        count = 0.0
-        for start in range(0, len(self._examples), _EXAMPLES_AT_A_TIME):
-            examples = self._examples[start : start + _EXAMPLES_AT_A_TIME]
-            count += trainer.objective.count(examples)
-            for name, value in trainer.engine.run(examples, trainer.objective, 1)[0].items():
+        count, by_row = 0.0, []
+        for start in range(0, len(trainer.validation), _EXAMPLES_AT_A_TIME):
+            examples = trainer.validation[start : start + _EXAMPLES_AT_A_TIME]
+            count += objective.count(examples)
+            for name, value in trainer.engine.run(examples, recorder := _RowLosses(objective), 1)[0].items():
                 totals[name] = totals.get(name, 0.0) + float(value)
+            by_row += [float(recorder.losses.get(example, 0)) for example in examples]
+        if objective.score is target_log_probs:
+            worst = sorted(range(len(by_row)), key=by_row.__getitem__, reverse=True)[:_WORST_ROWS]
+            trainer.findings["worst_rows"] = [_row(trainer, number) | {"loss": by_row[number]} for number in worst]
         return {f"val_{name}": total / (count or 1) for name, total in totals.items()}
+
+    def _ask(self, trainer: Trainer, moment: str) -> list[dict[str, Any]]:
+        generator = Generator(trainer.model, trainer.engine.backend, trainer.tokenizer)
+        replies = self._questions.ask(generator, self._metrics, None if self._metrics else _sample_limit(trainer))
+        rows = [_row(trainer, number) for number in self._questions.numbers[: self._samples]]
+        trainer.findings[moment] = {
+            "step": trainer.step,
+            "asked": len(replies),
+            "stopped": sum(reply["stopped"] for reply in replies),
+            "samples": [row | reply for row, reply in zip(rows, replies, strict=False)],
+        }
+        return replies
+
+
+class _RowLosses(Objective):
+    """Passes everything on to an objective, and notes each example's mean cross-entropy where the scores give it."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._objective, self.score = objective, objective.score
+        self.losses: dict[Any, Tensor] = {}
+
+    def loss(self, scores: Tensor, batch: Batch) -> Tensor | Mapping[str, Tensor]:
+        if self.score is target_log_probs:
+            parts = scores.split([example.target_count for example in batch.examples])
+            self.losses |= {
+                example: -part.mean() for example, part in zip(batch.examples, parts, strict=True) if len(part)
+            }
+        return self._objective.loss(scores, batch)
+
+
+def _row(trainer: Trainer, number: int) -> dict[str, str]:
+    tokens, start = trainer.validation[number].sequences[-1].tokens, trainer.validation.entries["reply_start"][number]
+    prompt, expected = (trainer.tokenizer.vocabulary.decode(each.tolist()) for each in (tokens[:start], tokens[start:]))
+    return {"place": "{} {}".format(*trainer.validation.place(number)), "prompt": prompt, "expected": expected}
+
+
+def _sample_limit(trainer: Trainer) -> int:
+    """Generating a token costs about what starting a micro-batch does, and samples are drawn twice."""
+    run_tokens = trainer.data.dataset.entries["tokens"].mean() * trainer.data.global_batch_size * trainer.total_steps
+    affordable = _SAMPLING_SHARE * run_tokens / (2 * overhead_tokens(trainer.model, trainer.engine.backend))
+    return min(max(int(affordable), _SAMPLE_TOKENS[0]), _SAMPLE_TOKENS[-1])

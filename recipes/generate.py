@@ -1,0 +1,34 @@
+"""Answer a prompt, or a file of prompts, with a model or a run."""
+
+from functools import partial
+
+from tunekit import Config
+from tunekit.generation import Answers, Sampling, load_generator
+
+DEFAULTS = {
+    "checkpoint": None,
+    "prompt": None,
+    "prompts_file": None,
+    "output_file": None,
+    "max_new_tokens": 256,
+    "temperature": 0,
+    "top_k": None,
+    "top_p": None,
+}
+
+
+def build(cfg: Config) -> Answers:
+    return Answers(
+        partial(load_generator, cfg.base_model, checkpoint=cfg.checkpoint, device=cfg.device, dtype=cfg.dtype),
+        Sampling(
+            max_new_tokens=cfg.max_new_tokens,
+            temperature=cfg.temperature,
+            top_k=cfg.top_k,
+            top_p=cfg.top_p,
+            seed=cfg.seed,
+        ),
+        prompt=cfg.prompt,
+        prompts_file=cfg.prompts_file,
+        output_file=cfg.output_file,
+        batch_size=cfg.batch_size,
+    )

@@ -1,0 +1,121 @@
+"""Resume state on disk: `checkpoints/step_N/`, in safetensors and JSON, with a checksum for every file."""
+
+import hashlib
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from tunekit.checkpoint.weights import WeightFiles, write_tensors
+from tunekit.errors import UserError
+from tunekit.terminal import warn
+from tunekit.text import read_json, write_json
+
+FORMAT_VERSION = 1
+_STATE, _TENSORS, _CHECKSUMS = "state.json", "state.safetensors", "checksums.json"
+
+
+def checkpoint_path(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step_{step}"
+
+
+def saved_steps(run: Path) -> list[int]:
+    names = (re.fullmatch(r"step_([1-9]\d*)", path.name) for path in (run / "checkpoints").glob("step_*"))
+    return sorted(int(match[1]) for match in names if match)
+
+
+def write_state(folder: Path, state: dict[str, Any]) -> None:
+    """Add the state to a folder, and then the checksums of all that it holds."""
+    tensors: dict[str, Tensor] = {}
+    write_json(folder / _STATE, {"format_version": FORMAT_VERSION, **pack(state, tensors)})
+    write_tensors(folder / _TENSORS, tensors)
+    write_json(folder / _CHECKSUMS, {path.name: _checksum(path) for path in sorted(folder.iterdir())})
+
+
+def read_state(folder: Path, *keys: str) -> dict[str, Any]:
+    """The state, or only `keys` of it."""
+    state = read_json(folder / _STATE)
+    if (version := state.pop("format_version")) > FORMAT_VERSION:
+        raise UserError(f"{folder} has checkpoint format {version}, from a later tunekit. Upgrade tunekit.")
+    files = WeightFiles(folder, [_TENSORS])
+    return {key: _unpack(state[key], files) for key in keys or state}
+
+
+def damage(folder: Path) -> str | None:
+    """What is wrong with a checkpoint, if anything is."""
+    try:
+        checksums = json.loads((folder / _CHECKSUMS).read_bytes())
+        for name in sorted({_STATE, _TENSORS, *checksums}):
+            if _checksum(folder / name) != checksums.get(name):
+                return f"{name} does not match its checksum"
+    except OSError as error:
+        return f"{Path(error.filename or folder).name}: {error.strerror}"
+    except (ValueError, TypeError, AttributeError):
+        return f"{_CHECKSUMS} is unreadable"
+    return None
+
+
+def intact_checkpoints(run: Path) -> Iterator[Path]:
+    """Newest first. Damaged ones are named and passed over."""
+    for step in reversed(saved_steps(run)):
+        if fault := damage(path := checkpoint_path(run, step)):
+            warn(f"The checkpoint {path} is damaged ({fault}), so it is not used.")
+        else:
+            yield path
+
+
+def pack(value: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
+    """`value` as JSON. Its tensors go to `tensors`, named by their paths, and other types that JSON lacks get a tag."""
+
+    def inner(item: Any, key: object) -> Any:
+        return pack(item, tensors, f"{path}/{key}" if path else str(key))
+
+    if isinstance(value, Tensor):
+        # safetensors refuses tensors that share memory, as a hook's two references to one tensor would.
+        tensors[path] = value.detach().clone() if path.startswith("hooks") else value.detach()
+        return {"$tensor": path}
+    if isinstance(value, dict):
+        if not isinstance(value, Counter) and all(isinstance(key, str) and key[:1] != "$" for key in value):
+            return {key: inner(item, key) for key, item in value.items()}
+        pairs = [[inner(key, "key"), inner(item, key)] for key, item in value.items()]
+        return {"$counter" if isinstance(value, Counter) else "$pairs": pairs}
+    if isinstance(value, list | tuple):
+        items = [inner(item, index) for index, item in enumerate(value)]
+        return items if isinstance(value, list) else {"$tuple": items}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": str(value)}
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise UserError(
+        f"A checkpoint cannot hold {path}, of type {type(value).__name__}. "
+        "State must consist of tensors, numbers, text, lists, tuples and dicts."
+    )
+
+
+def _unpack(value: Any, files: WeightFiles) -> Any:
+    match value:
+        case {"$tensor": name}:
+            return files.read(name)
+        case {"$pairs": pairs}:
+            return dict(_unpack(pairs, files))
+        case {"$counter": pairs}:
+            return Counter(dict(_unpack(pairs, files)))
+        case {"$tuple": items}:
+            return tuple(_unpack(items, files))
+        case {"$float": text}:
+            return float(text)
+        case dict():
+            return {key: _unpack(item, files) for key, item in value.items()}
+        case list():
+            return [_unpack(item, files) for item in value]
+    return value
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,84 @@
+"""Commands that look at what a run made: talk to it, or draw its report."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tunekit.errors import UserError
+
+
+@click.command()
+@click.argument("source", metavar="RUN_DIR_OR_MODEL")
+@click.option("--prompt", help="Answer this and exit.")
+@click.option("--system", help="The system prompt. By default, the run's dataset.new_system_prompt.")
+@click.option("--checkpoint", metavar="best|N", help="A checkpoint of the run, in place of its final weights.")
+@click.option("--max-new-tokens", type=int, default=512, show_default=True)
+@click.option("--temperature", type=float, default=0.0, show_default=True, help="0 is greedy.")
+@click.option("--top-k", type=int)
+@click.option("--top-p", type=float)
+@click.option("--seed", type=click.IntRange(0, 2**63 - 1))
+@click.option("--device", default="auto", show_default=True)
+@click.option("--dtype", type=click.Choice(["auto", "bf16", "fp32"]), default="auto", show_default=True)
+def chat(
+    source: str, prompt: str | None, system: str | None, checkpoint: str | None, device: str, dtype: str, **sampled: Any
+) -> None:
+    """Talk to a run's result or to a model. /reset forgets the chat, and Ctrl-D ends it."""
+    from tunekit.generation import Sampling, load_generator
+    from tunekit.terminal import printable, warn
+
+    sampling = Sampling(**sampled)
+    generator = load_generator(source, checkpoint=checkpoint, device=device, dtype=dtype)
+    generator.system = generator.system if system is None else system
+    messages: list[dict[str, str]] = []
+    for text in _typed() if prompt is None else [prompt]:
+        if text == "/reset" and prompt is None:
+            messages = []
+            continue
+        asked, reply = [*messages, {"role": "user", "content": text}], ""
+        try:
+            for piece in generator.stream(asked if messages else text, sampling):
+                click.echo(printable(piece), nl=False)
+                reply += piece
+        except KeyboardInterrupt:  # ends the reply, not the chat
+            pass
+        except UserError as error:
+            if prompt is not None:
+                raise
+            warn(f"{error} /reset starts a new chat.")
+            continue
+        click.echo()
+        messages = [*asked, {"role": "assistant", "content": reply}]
+
+
+def _typed() -> Iterator[str]:
+    while True:
+        try:
+            text = input("> " if sys.stdin.isatty() else "").strip()
+        except (EOFError, KeyboardInterrupt):
+            return
+        if text:
+            yield text
+
+
+@click.command()
+@click.argument("runs", metavar="RUN_DIR...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option(
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="By default RUN_DIR/report.html, or comparison.html for several runs.",
+)
+def report(runs: tuple[Path, ...], output: Path | None) -> None:
+    """Write a run's HTML report, or compare several runs."""
+    from tunekit.disk import replace_text
+    from tunekit.report.page import render
+
+    page = render(runs)
+    output = output or (runs[0] / "report.html" if len(runs) == 1 else Path("comparison.html"))
+    try:
+        replace_text(output, page)
+    except OSError as error:
+        raise UserError(f"Cannot write {output}: {error.strerror}.") from error
+    click.echo(f"Report: {output}")

@@ -1,0 +1,54 @@
+"""Asks a model the prompts of held-out examples, and scores what it says."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tunekit.data.examples import Examples
+from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.evaluation.metrics import metric_name
+from tunekit.generation import Generator, Sampling
+
+
+class Questions:
+    """Up to `count` examples, the same in every run, each cut before its last reply."""
+
+    def __init__(self, examples: Examples, tokenizer: ChatTokenizer, count: int) -> None:
+        entries, self._decode = examples.entries, tokenizer.vocabulary.decode
+        usable = np.flatnonzero(entries["reply_start"] > 0)
+        # Validation rows were picked for a low hash, so its low bits are what is still random.
+        self.numbers: list[int] = usable[np.argsort(entries["content"][usable] % 2**32, kind="stable")][:count].tolist()
+        self.prompts: list[list[int]] = []
+        self._expected: list[list[int]] = []
+        self._rows: list[Mapping[str, Any]] = []
+        for number in self.numbers:
+            tokens, start = examples[number].sequences[-1].tokens.tolist(), entries["reply_start"][number]
+            self.prompts.append(tokens[:start])
+            self._expected.append(tokens[start : len(tokens) - (tokens[-1] in tokenizer.stop_ids)])
+            self._rows.append(examples[number].row)
+        self.expected = [self._decode(tokens) for tokens in self._expected]
+
+    def ask(self, generator: Generator, metrics: Sequence[Any], limit: int | None = None) -> list[dict[str, Any]]:
+        """Each greedy reply, whether the model ended it, and its scores.
+
+        A reply is cut at twice the longest expected one, and at `limit` tokens.
+        """
+        enough = 2 * max(map(len, self._expected), default=0) + 8
+        replies = generator.continue_ids(self.prompts, Sampling(max_new_tokens=min(enough, limit or enough)))
+        return [
+            {
+                "text": reply.text,
+                "stopped": reply.stopped,
+                "scores": {
+                    metric_name(each): float(each(_answer(reply.text), _answer(expected), row)) for each in metrics
+                },
+            }
+            for reply, expected, row in zip(replies, self.expected, self._rows, strict=True)
+        ]
+
+
+def _answer(text: str) -> str:
+    """Metrics judge what follows the reasoning."""
+    _, closed, after = text.rpartition("</think>")
+    return after.lstrip() if closed else text

@@ -1,0 +1,48 @@
+"""The keys and values of several sequences that grow by a token at a time."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tunekit.batch import Batch
+from tunekit.modules.attention import Attend, tree_attention
+from tunekit.modules.backend import Backend
+
+_GROWTH = 256  # tokens of room added at a time
+
+
+class KVCache:
+    """The prompts are a prefix tree with one target each. Here they end together, so all grow at one place."""
+
+    def __init__(self, prompts: Batch, backend: Backend) -> None:
+        self._tree = tree_attention(prompts.subtree_end, backend)
+        index = torch.arange(len(prompts.tokens))
+        paths = [index[(index <= last) & (last < prompts.subtree_end)] for last in prompts.select]
+        self._places = torch.nn.utils.rnn.pad_sequence(paths, batch_first=True, padding_side="left").to(backend.device)
+        self._length = self._places.shape[1]
+        starts = torch.tensor([self._length - len(path) for path in paths])
+        self._starts = starts.to(backend.device) if starts.any() else None
+        self._layers: list[Tensor] = []  # each [2, sequences, kv_heads, room, head_size]
+
+    def fill(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Attention over the prompts, for each layer in turn."""
+        self._layers.append(torch.stack([k, v])[:, self._places].transpose(2, 3))
+        return self._tree(q, k, v)
+
+    def extend(self) -> Attend:
+        """Attention for one more token of every sequence, for each layer in turn."""
+        self._length += 1
+        if self._length > self._layers[0].shape[3]:
+            for number, layer in enumerate(self._layers):
+                self._layers[number] = F.pad(layer, (0, 0, 0, _GROWTH)).contiguous()
+        layers, length, mask = iter(self._layers), self._length, None
+        if self._starts is not None:
+            mask = (torch.arange(length, device=self._starts.device) >= self._starts[:, None])[:, None, None]
+
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            keys, values = next(layers)[:, :, :, :length]
+            keys[:, :, -1], values[:, :, -1] = k, v
+            # The heads of a group stand in for queries, so no kernel has to know of grouping.
+            return F.scaled_dot_product_attention(q.unflatten(1, (k.shape[1], -1)), keys, values, mask).flatten(1)
+
+        return attend

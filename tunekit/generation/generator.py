@@ -1,0 +1,125 @@
+"""Continues prompts with a loaded model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tunekit.batch import Example, TokenSequence, build_batch
+from tunekit.data.messages import read_turns
+from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.errors import UserError
+from tunekit.generation.cache import KVCache
+from tunekit.generation.sampling import Sampling
+from tunekit.models.decoder import Decoder
+from tunekit.modules.backend import Backend
+
+Prompt = str | Sequence[dict[str, Any]]  # one user turn, or a chat
+_BATCH_TOKENS = 8192  # in the cache, once the prompts are read
+
+
+class Reply(NamedTuple):
+    text: str
+    tokens: list[int]  # without the stop token
+    stopped: bool  # by the model, not by a limit
+
+
+class Generator:
+    """Made by `load_generator`. `system` is the system prompt of chats that have none."""
+
+    def __init__(self, model: Decoder, backend: Backend, tokenizer: ChatTokenizer, system: str | None = None) -> None:
+        self._model, self._tokenizer, self.system = model, tokenizer, system
+        self._backend = replace(backend, compile=False, offload=False)
+        self._stops = set(tokenizer.stop_ids)
+
+    def generate(
+        self, prompts: Sequence[Prompt], sampling: Sampling | None = None, batch_size: int = 16
+    ) -> list[Reply]:
+        """A reply to each prompt."""
+        return list(self.continue_ids([self.encode(each) for each in prompts], sampling or Sampling(), batch_size))
+
+    def stream(self, prompt: Prompt, sampling: Sampling | None = None) -> Iterator[str]:
+        """The reply to one prompt, piece by piece."""
+        sampling, tokens, shown = sampling or Sampling(), [], ""
+        for (token,) in self._steps([self.encode(prompt)], sampling, self._random(sampling)):
+            if token not in self._stops:
+                tokens.append(token)
+                text = self._tokenizer.vocabulary.decode(tokens).rstrip("\ufffd")  # a character may span tokens
+                yield text[len(shown) :]
+                shown = max(shown, text, key=len)
+        yield self._tokenizer.vocabulary.decode(tokens)[len(shown) :]
+
+    def encode(self, prompt: Prompt, tools: list[Any] | None = None) -> list[int]:
+        """A prompt's ids. A model without a chat template continues a string as plain text."""
+        vocabulary = self._tokenizer.vocabulary
+        if isinstance(prompt, str) and self._tokenizer.end_of_turn is None:
+            ids = [*vocabulary.opening, *vocabulary.encode([prompt])[0].ids]
+        else:
+            given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+            messages = [turn.message for turn in read_turns(given, "prompt")]
+            if self.system and not any(message["role"] == "system" for message in messages):
+                messages.insert(0, {"role": "system", "content": self.system})
+            ids = vocabulary.encode([self._tokenizer.template.render(messages, tools, prompt=True)])[0].ids
+        if not 0 < len(ids) < self._model.spec.context:
+            raise UserError(
+                f"the prompt has {len(ids):,} tokens, and the model takes 1 to {self._model.spec.context - 1:,}."
+            )
+        return ids
+
+    def continue_ids(
+        self, prompts: Sequence[Sequence[int]], sampling: Sampling, batch_size: int = 16
+    ) -> Iterator[Reply]:
+        random = self._random(sampling)
+        for group in _groups(prompts, batch_size):
+            for tokens in zip(*self._steps(group, sampling, random), strict=True):
+                end = next((index for index, token in enumerate(tokens) if token in self._stops), None)
+                yield Reply(self._tokenizer.vocabulary.decode(tokens[:end]), list(tokens[:end]), end is not None)
+
+    def _random(self, sampling: Sampling) -> torch.Generator:
+        random = torch.Generator(self._backend.device)
+        random.manual_seed(random.seed() if sampling.seed is None else sampling.seed)
+        return random
+
+    @torch.inference_mode()
+    def _steps(
+        self, prompts: Sequence[Sequence[int]], sampling: Sampling, random: torch.Generator
+    ) -> Iterator[list[int]]:
+        """The next token of every prompt, until all have stopped or a limit is reached."""
+        model, backend, device = self._model.eval(), self._backend, self._backend.device
+        # A dummy target after each prompt makes the head run where the next token is predicted.
+        sequences = [TokenSequence(np.r_[ids, 0], np.arange(len(ids) + 1) == len(ids)) for ids in prompts]
+        batch = build_batch([Example(sequences)], multiple=backend.multiple)
+        cache = KVCache(batch, backend)
+        attend, batch = cache.fill, batch.to(device)
+        rows, positions = (
+            torch.arange(len(prompts), device=device),
+            torch.tensor(list(map(len, prompts)), device=device),
+        )
+        running = set(range(len(prompts)))
+        for count in range(min(sampling.max_new_tokens, max(1, model.spec.context - max(map(len, prompts))))):
+            tokens = sampling.pick(model(batch, attend, _logits, backend, "none"), random)
+            yield (picked := tokens.tolist())
+            if not (running := {row for row in running if picked[row] not in self._stops}):
+                return
+            attend = cache.extend()  # type: ignore[assignment]
+            batch = replace(
+                batch, tokens=tokens, positions=positions + count, head_select=rows, head_targets=rows, head_index=rows
+            )
+
+
+def _logits(logits: Tensor, targets: Tensor) -> Tensor:
+    return logits
+
+
+def _groups(prompts: Sequence[Sequence[int]], size: int) -> Iterator[list[Sequence[int]]]:
+    group: list[Sequence[int]] = []
+    for prompt in prompts:
+        if group and (len(group) == size or (len(group) + 1) * max(map(len, [prompt, *group])) > _BATCH_TOKENS):
+            yield group
+            group = []
+        group.append(prompt)
+    if group:
+        yield group

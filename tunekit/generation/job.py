@@ -1,0 +1,85 @@
+"""What the `generate` recipe runs: one prompt, or a file of them."""
+
+import json
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+from tunekit.data.messages import read_tools, read_turns
+from tunekit.data.sources import Record, open_source
+from tunekit.disk import user_path
+from tunekit.errors import UserError
+from tunekit.generation.generator import Generator
+from tunekit.generation.sampling import Sampling
+from tunekit.terminal import console, printable
+
+_CHATS, _TEXTS = ("messages", "conversations"), ("prompt", "instruction", "input", "text")
+
+
+class Answers:
+    """Prints the reply to `prompt`, or writes each row of `prompts_file` as a JSON line with `reply` and `stopped`."""
+
+    def __init__(
+        self,
+        load: Callable[[], Generator],
+        sampling: Sampling,
+        *,
+        prompt: str | None = None,
+        prompts_file: str | None = None,
+        output_file: str | None = None,
+        batch_size: int = 16,
+    ) -> None:
+        if (prompt is None) == (prompts_file is None):
+            raise UserError("Set either prompt or prompts_file.")
+        self._load, self._sampling, self._batch_size = load, sampling, batch_size
+        self._prompt, self._prompts_file = prompt, prompts_file
+        self._output = None if output_file is None else user_path(str(output_file))
+
+    def run(self) -> None:
+        if self._output and self._output.exists():
+            raise UserError(f"output_file {self._output} exists, and tunekit never overwrites it. Name a new file.")
+        if self._prompts_file is None:
+            records = [Record("the config", "prompt", 1, {"prompt": self._prompt})]
+        else:
+            records = list(open_source(data_files=self._prompts_file).records())
+        generator = self._load()
+        prompts = [_encode(generator, record) for record in records]  # every fault shows before the first reply
+        replies = generator.continue_ids(prompts, self._sampling, self._batch_size)
+        if self._prompts_file is None and self._output is None:
+            console.print(printable(next(replies).text))
+            return
+        try:
+            with self._output.open("x", encoding="utf-8") if self._output else nullcontext(sys.stdout) as file:
+                for record, reply in zip(records, replies, strict=True):
+                    line = record.row | {"reply": reply.text, "stopped": reply.stopped}
+                    print(json.dumps(line, ensure_ascii=False), file=file, flush=True)
+        except OSError as error:
+            raise UserError(f"Cannot write {self._output or 'the replies'}: {error.strerror}.") from error
+
+
+def _encode(generator: Generator, record: Record) -> list[int]:
+    row = {key.strip().lower(): value for key, value in record.row.items() if value not in (None, "")}
+    try:
+        if record.problem:
+            raise UserError(record.problem)
+        return generator.encode(_prompt_of(row), read_tools(row.get("tools")))
+    except UserError as error:
+        raise UserError(f"{record.place}: {error}") from error
+
+
+def _prompt_of(row: dict[str, Any]) -> Any:
+    """A training row works as a prompt: its last reply is left out."""
+    column = next((name for name in (*_CHATS, *_TEXTS) if name in row), None)
+    if column is None:
+        raise UserError(f"the row has no prompt. Give it one of the columns {', '.join((*_CHATS, *_TEXTS))}.")
+    prompt = row[column]
+    if column in _CHATS or isinstance(prompt, list):
+        turns = read_turns(prompt, column)
+        prompt = [turn.message for turn in (turns[:-1] if turns and turns[-1].is_reply else turns)]
+    else:
+        prompt = f"{prompt}\n\n{row['input']}" if column == "instruction" and "input" in row else str(prompt)
+    if "system" in row:
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return [{"role": "system", "content": row["system"]}, *(each for each in messages if each["role"] != "system")]
+    return prompt

@@ -1,0 +1,127 @@
+"""Draws the report from the files in run folders."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import yaml
+
+from tunekit.errors import UserError
+from tunekit.report import charts
+from tunekit.terminal import gigabytes, printable
+from tunekit.text import read_json, read_text
+from tunekit.training.history import read_history
+
+FORMAT_VERSION = 1
+FINDINGS_FILE = "report.json"
+
+
+@dataclass
+class Run:
+    name: str
+    settings: dict[str, Any]
+    history: list[dict[str, Any]]
+    findings: dict[str, Any]
+
+    def series(self, value: str | Callable[[dict[str, Any]], Any]) -> list[charts.Point]:
+        values = ((line["step"], line.get(value) if isinstance(value, str) else value(line)) for line in self.history)
+        return [(step, number) for step, number in values if isinstance(number, int | float)]
+
+    @property
+    def validated(self) -> list[str]:
+        return list(dict.fromkeys(name for line in self.history for name in line if name.startswith("val_")))
+
+    @property
+    def verdict(self) -> str:
+        losses = self.series("val_loss")
+        if len(losses) < 2:
+            return "Nothing shows yet whether the model improved." if losses else _NO_VALIDATION
+        (_, first), (_, last), (step, least) = losses[0], losses[-1], min(losses, key=lambda point: point[1])
+        outcome = (
+            "The model improved: validation loss fell"
+            if last < first
+            else "The model did not improve: validation loss went"
+        )
+        overfit = (
+            f" It was lowest at step {step}, {least:.4g}, so later steps overfit."
+            if step and last > 1.02 * least
+            else ""
+        )
+        return f"{outcome} from {first:.4g} to {last:.4g}.{overfit}"
+
+    def overview(self) -> Iterator[tuple[str, str]]:
+        steps = [line for line in self.history if line["step"]]
+        state = "" if self.findings.get("finished") else ", unfinished"
+        yield "Steps", f"{len(steps):,} of {self.findings.get('total_steps', len(steps)):,}{state}"
+        for name in ("loss", *self.validated):
+            if values := self.series(name):
+                yield name, f"{values[0][1]:.4g} → {values[-1][1]:.4g}"
+        if best := self.findings.get("best_step"):
+            yield "Best checkpoint", f"step {best}"
+        if skipped := sum("skipped" in line for line in steps):
+            yield "Skipped as not finite", f"{skipped:,} steps"
+        if seconds := sum(line["seconds"] for line in steps):
+            yield "Training time", str(timedelta(seconds=round(seconds)))
+            yield "Speed", f"{sum(line['tokens'] for line in steps) / seconds:,.0f} tokens/s"
+        if peaks := self.series("peak_memory_bytes"):
+            yield "Peak memory", gigabytes(max(value for _, value in peaks))
+
+
+_NO_VALIDATION = "No rows were held out, so nothing shows whether the model improved. Set val_fraction."
+
+
+def render(folders: Sequence[Path]) -> str:
+    runs = [_read(folder) for folder in folders]
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["shorten"] = lambda text: printable(shorten(text, 1500))
+    return environment.from_string(read_text(Path(__file__).with_name("report.html"))).render(
+        runs=runs,
+        overview=_side_by_side([dict(run.overview()) for run in runs]),
+        settings=_side_by_side([dict(_flattened(run.settings)) for run in runs]),
+        charts=filter(None, _charts(runs)),
+        frame=charts,
+    )
+
+
+def shorten(text: str, length: int) -> str:
+    """Both ends of a long text: a prompt's question is usually at its end."""
+    return text if len(text) <= length else f"{text[: length // 3]} […] {text[-2 * length // 3 :]}"
+
+
+def _read(folder: Path) -> Run:
+    if not (folder / "config.yaml").is_file():
+        raise UserError(f"{folder} is not a run's folder: it has no config.yaml.")
+    findings = read_json(path) if (path := folder / FINDINGS_FILE).is_file() else {}
+    if findings.get("format_version", 0) > FORMAT_VERSION:
+        raise UserError(f"{path} is from a later tunekit. Upgrade tunekit.")
+    return Run(str(folder), yaml.safe_load(read_text(folder / "config.yaml")) or {}, read_history(folder), findings)
+
+
+def _charts(runs: Sequence[Run]) -> Iterator[charts.Chart | None]:
+    def chart(title: str, value: Any, dotted: bool = False) -> charts.Chart | None:
+        lines = [charts.Line(run.name, run.series(value), colour, dotted) for colour, run in enumerate(runs)]
+        return charts.lay_out(title, lines)
+
+    yield chart("Training loss", "loss")
+    for name in dict.fromkeys(name for run in runs for name in run.validated):
+        yield chart(f"Validation {name.removeprefix('val_').replace('_', ' ')}", name, dotted=True)
+    yield chart("Learning rate", "lr")
+    yield chart("Gradient norm", "grad_norm")
+    yield chart("Speed, tokens/s", lambda line: line["tokens"] / line["seconds"] if line.get("seconds") else None)
+    yield chart("Peak memory, GB", lambda line: line.get("peak_memory_bytes") and line["peak_memory_bytes"] / 1e9)
+
+
+def _side_by_side(tables: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
+    names = dict.fromkeys(name for table in tables for name in table)
+    return {name: [str(table.get(name, "–")) for table in tables] for name in names}
+
+
+def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", "null" if value is None else value

@@ -1,0 +1,102 @@
+"""When checkpoints are written: at intervals, at a new best, at the end, and before the run is ended from outside."""
+
+import os
+import signal
+import threading
+import time
+from types import FrameType
+from typing import Any
+
+from tunekit.checkpoint.state import checkpoint_path, pack, saved_steps
+from tunekit.disk import remove
+from tunekit.terminal import console, warn
+from tunekit.training.hook import Hook, Metrics
+from tunekit.training.resume import save_checkpoint, state_of
+from tunekit.training.trainer import Trainer
+
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
+
+
+class Checkpoint(Hook):
+    """Keeps the last `keep_last_n_checkpoints` (None keeps all) and the best. It goes after every hook with state.
+
+    `time_limit` is in seconds. On a signal the process exits with 128 plus the signal's number, after the save.
+    """
+
+    def __init__(
+        self,
+        *,
+        save_every_n_steps: int | None = None,
+        save_every_n_minutes: float | None = None,
+        keep_last_n_checkpoints: int | None = None,
+        time_limit: float | None = None,
+    ) -> None:
+        self._steps, self._minutes = save_every_n_steps, save_every_n_minutes
+        self._keep, self._time_limit = keep_last_n_checkpoints, time_limit
+        self._began = self._last_saved = time.monotonic()
+        self._signal: int | None = None
+        self._handlers: dict[int, Any] = {}
+
+    def check(self, trainer: Trainer) -> None:
+        size = 12 * sum(each.numel() for each in trainer.model.parameters() if each.requires_grad)
+        size += len(trainer.tokenizer.vocabulary.definition)
+        planned = -(-trainer.total_steps // (self._steps or trainer.total_steps))
+        most = planned if self._keep is None else min(self._keep + 2, trainer.total_steps)  # the best, and a new one
+        trainer.folder.reserve(size * max(1, most - len(saved_steps(trainer.folder.path))))
+
+    def on_start(self, trainer: Trainer) -> None:
+        self._first_step, self._last_saved = trainer.step + 1, time.monotonic()
+        if threading.current_thread() is threading.main_thread():
+            # One that the caller ignores, as nohup does with SIGHUP, stays ignored.
+            wanted = [each for each in _SIGNALS if signal.getsignal(each) != signal.SIG_IGN or each == signal.SIGINT]
+            self._handlers = {each: signal.signal(each, self._on_signal) for each in wanted}
+
+    def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
+        if trainer.step == self._first_step:
+            pack(state_of(trainer), {})  # state that cannot be saved shows now, not hours later
+        now = time.monotonic()
+        # The next step would end past the limit.
+        out_of_time = self._time_limit is not None and now - self._began + metrics["seconds"] >= self._time_limit
+        leaving = (self._signal or out_of_time) and not trainer.is_last_step
+        due = (
+            trainer.best_step == trainer.step
+            or (self._steps and trainer.step % self._steps == 0)
+            or (self._minutes and now - self._last_saved >= 60 * self._minutes)
+        )
+        # A run that is failing must not push its good checkpoints out.
+        saved = (leaving or ((due or trainer.is_last_step) and not trainer.skipped)) and self._save(trainer)
+        if leaving:
+            cause = signal.Signals(self._signal).name if self._signal else "time_limit"
+            trainer.suspend(128 + self._signal if self._signal else None)
+            outcome = f"saved {checkpoint_path(trainer.folder.path, trainer.step)}" if saved else "could not save"
+            console.print(
+                f"Stopped by {cause} after step {trainer.step}, and {outcome}. {trainer.folder.how_to_resume()}"
+            )
+
+    def close(self) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        self._handlers = {}
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if number == self._signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._signal = number
+        if number == signal.SIGINT:
+            os.write(2, b"\nSaving after this step. Press Ctrl-C again to leave at once.\n")  # print is not re-entrant
+
+    def _save(self, trainer: Trainer) -> bool:
+        run = trainer.folder.path
+        self._last_saved = time.monotonic()
+        if not all(each.isfinite().all() for each in trainer.model.parameters() if each.requires_grad):
+            warn(f"No checkpoint is written at step {trainer.step}, because some weights are not finite.")
+            return False
+        try:
+            save_checkpoint(trainer)
+        except OSError as error:
+            warn(f"Could not write {checkpoint_path(run, trainer.step)}: {error.strerror or error}. The others stay.")
+            return False
+        for step in saved_steps(run)[: -self._keep] if self._keep else []:
+            if step != trainer.best_step:
+                remove(checkpoint_path(run, step))
+        return True

@@ -1,0 +1,59 @@
+"""What makes a run this run. Resuming with any of it changed would silently give another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from tunekit.adapters.lora import adapters
+from tunekit.errors import UserError
+
+if TYPE_CHECKING:
+    from tunekit.training.trainer import Trainer
+
+# The settings that decide the result. Data, tokenizer and weights are compared by content, so that they may move.
+_DECISIVE = (
+    *("model", "loss", "optimizer", "lr_scheduler", "clip_grad_norm"),
+    *("global_batch_size", "max_steps_per_epoch", "shuffle", "seed"),
+)
+_INCIDENTAL = ("model.source", "optimizer.fused", "optimizer.foreach")
+_BEHIND_THE_DATA = ("dataset", "tokenizer", "val_fraction", "start_date")
+_UNSET = "unset"
+
+
+def contents(trainer: Trainer) -> dict[str, Any]:
+    """Fingerprints of what settings only point to. That of the base weights is known once they are loaded."""
+    first = next(iter(adapters(trainer.model).values()))
+    known = {
+        "the training data": trainer.data.dataset.fingerprint(),
+        "the chat template": trainer.tokenizer.template_fingerprint(),
+        "the base weights": trainer.checkpointer.fingerprint,
+        "the examples in a step": trainer.data.global_batch_size,
+        "the adapter's rank and alpha": [first.rank, first.alpha],
+    }
+    return {name: value for name, value in known.items() if value is not None}
+
+
+def refuse_changes(trainer: Trainer, settings: Mapping[str, Any], fingerprints: Mapping[str, Any]) -> None:
+    """`settings` and `fingerprints` are those of the run in the folder."""
+    now = contents(trainer)
+    changed = [name for name in fingerprints if name in now and now[name] != fingerprints[name]]
+    keys = _DECISIVE + (_BEHIND_THE_DATA if "the training data" in changed else ())
+    # A key that one side lacks is from another release, whose behaviour is that key's default.
+    shared = [key for key in keys if key in settings and key in trainer.folder.settings]
+    lines = [line for key in shared for line in _differences(key, settings[key], trainer.folder.settings[key])]
+    if lines := [f"{name} changed" for name in changed] + lines:
+        raise UserError(
+            f"The run in {trainer.folder.path} cannot be resumed, because this would be another run:\n  "
+            + "\n  ".join(lines)
+            + "\nUndo that, or start a new run in another output_dir; checkpointer.adapter_checkpoint starts it from "
+            "this one's adapter."
+        )
+
+
+def _differences(path: str, old: Any, new: Any) -> Iterator[str]:
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        for key in {**old, **new}:
+            yield from _differences(f"{path}.{key}", old.get(key, _UNSET), new.get(key, _UNSET))
+    elif old != new and path not in _INCIDENTAL:
+        yield f"{path} was {str(old)[:80]}, and is now {str(new)[:80]}"
