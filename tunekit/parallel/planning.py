@@ -13,7 +13,7 @@ from tunekit.plan import Plan, Recompute
 
 _BUDGETS = [256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576, 32768]
 _LEVELS: tuple[Recompute, ...] = get_args(Recompute)
-_TOLERANCE = 1.03
+_TOLERANCE = 1.05
 _HEADROOM = 0.9
 
 

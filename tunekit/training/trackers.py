@@ -45,7 +45,8 @@ class WandBLogger(Hook):
         folder.mkdir(parents=True, exist_ok=True)
         if not (id_file := trainer.folder.path / "wandb_id.txt").exists():
             replace_text(id_file, secrets.token_hex(6))
-        options = dict(self._labels, id=id_file.read_text().strip(), dir=folder, config=trainer.folder.settings)
+        options: dict[str, Any] = {"id": id_file.read_text().strip(), "dir": folder, **self._labels}
+        options["config"] = trainer.folder.settings
         settings = wandb.setup().settings
         mode: Any = self._mode or settings.mode
         offline = f"it logs offline, to {folder / 'wandb'}. `wandb sync` uploads that later."
