@@ -38,6 +38,10 @@ lr_scheduler:
   _component_: tunekit.optim.cosine_with_warmup
   num_warmup_steps: null  # a small share of the run
 
+metrics:  # measured on held-out requests
+  - _component_: tunekit.evaluation.ExactMatch
+run_val_every_n_steps: 25
+
 epochs: 1
 batch_size: 2
 gradient_accumulation_steps: 4

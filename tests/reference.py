@@ -16,6 +16,7 @@ from tunekit.checkpoint import HFCheckpointer
 from tunekit.data import Loader
 from tunekit.losses import ChunkedCrossEntropy
 from tunekit.models import lora_decoder
+from tunekit.modules.attention import tree_attention
 from tunekit.modules.head import target_log_probs
 from tunekit.parallel import Engine
 
@@ -54,7 +55,8 @@ def loaded_engine(folder, *, plan=None, device="cpu", dtype="fp32", backend=None
 
 def log_probs(engine, examples):
     with torch.no_grad():
-        return engine.scores(build_batch(examples, multiple=engine.backend.multiple), target_log_probs).cpu()
+        batch, backend = build_batch(examples, multiple=engine.backend.multiple), engine.backend
+        return engine.model(batch, tree_attention(batch.subtree_end, backend), target_log_probs, backend, "none")
 
 
 def loss_and_gradients(engine, examples, objective=None):

@@ -349,7 +349,8 @@ def test_trackers_continue_without_gaps_or_repeats(model):
     assert [(row["_step"], row["loss"]) for row in wandb_history("out")] == [
         (each["step"], each["loss"]) for each in steps()
     ]
-    assert len({path.name.rpartition("-")[2] for path in Path("out/wandb").glob("*offline-run-*")}) == 1
+    assert len({path.name.rpartition("-")[2] for path in Path("out").rglob("offline-run-*")}) == 1
+    assert len(list(Path("out/wandb").glob("offline-run-*/*.wandb"))) == 1
     assert [each.step for each in EventAccumulator("out/tensorboard").Reload().Scalars("loss")] == list(range(1, 17))
 
 
@@ -377,14 +378,70 @@ def test_checkpoints_hold_only_safetensors_and_json_with_plain_names(model):
 def test_a_run_stored_by_format_1_resumes():
     """Never regenerate this folder. A new format adds one beside it."""
     os.chdir(shutil.copytree(STORED, Path("stored")))
-    assert cli("run", "lora_single_device", "--config", "run/config.yaml", RESUME, "time_limit=null").exit_code == 0
+    assert cli("run", "lora_single_device", "--config", "run/config.yaml", RESUME).exit_code == 0
     expected = read_lines("uninterrupted.jsonl")
     for key in ("step", "loss", "lr", "grad_norm", "val_loss"):
-        assert [line.get(key) for line in read_lines("run/metrics.jsonl")] == pytest.approx(
-            [line.get(key) for line in expected], rel=1e-4
-        )
+        resumed = [line.get(key, -1) for line in read_lines("run/metrics.jsonl")]
+        assert resumed == pytest.approx([line.get(key, -1) for line in expected], rel=1e-4)
     assert (
         cli("report", "run").exit_code
         == cli("chat", "run", "--checkpoint", "best", "--prompt", "a", "--max-new-tokens", 2).exit_code
         == 0
     )
+
+
+def test_a_failed_save_at_a_new_best_keeps_the_old_best(model, run):
+    class Full(Hook):
+        def on_step(self, trainer, metrics):
+            if trainer.step == 6:
+                Path("out/checkpoints/.step_6.partial").touch()  # a file where the folder must go
+
+    trainer = build(model, *run, "max_steps=7", "run_val_every_n_steps=3", "keep_last_n_checkpoints=1")
+    trainer.hooks.insert(0, Full())
+    trainer.hooks.append(Crash(6))
+    with pytest.raises(ZeroDivisionError):
+        trainer.run()
+    assert steps()[5]["val_loss"] < steps()[2]["val_loss"]
+    assert [trainer.best_step] == saved_steps(Path("out")) == [3]
+
+
+def test_a_metric_that_fails_late_costs_nothing_else(model, run, capsys):
+    picky = "class Picky:\n    def __call__(self, *_):\n        return 1 / (TRAINER.step - 4)\n"
+    module = write_module("picky", picky)
+    module.TRAINER = trainer = build(model, *run, "max_steps=4", "metrics=[picky.Picky]")
+    trainer.run()
+    assert "ZeroDivisionError" in capsys.readouterr().err
+    assert "val_loss" in steps()[-1]
+    assert Path("out/model").is_dir()
+
+
+def test_a_run_outlives_the_reader_of_its_output(model):
+    command = [sys.executable, "-m", "tunekit", "run", *job(model)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as child:
+        child.stdout.close()
+    assert child.returncode == 0
+    assert Path("out/model").is_dir()
+
+
+def test_weights_saved_elsewhere_are_replaced_only_by_their_own_run(model):
+    elsewhere = "checkpointer.output_dir=weights"
+    late = build(model, elsewhere, "output_dir=late")
+    late.hooks.insert(0, type("Rival", (), {"on_start": lambda self, trainer: train(model, elsewhere, "seed=1")})())
+    late.run()
+    saved = Path("weights/adapter/adapter_model.safetensors")
+    rivals = saved.read_bytes()
+    assert rivals != Path("late/adapter/adapter_model.safetensors").read_bytes()
+    assert "already holds" in refused("run", *job(model, elsewhere, "output_dir=late", RESUME, "max_steps=3"))
+    train(model, elsewhere, "seed=1", RESUME, "max_steps=3")
+    assert saved.read_bytes() != rivals
+
+
+def test_resuming_needs_neither_the_first_adapter_nor_the_same_validation(model, run, capsys):
+    train(model, "output_dir=first")
+    held_out = ["dataset_val=${dataset}", "checkpointer.adapter_checkpoint=first"]
+    train(model, *run, *held_out, "max_steps=3")
+    shutil.rmtree("first")
+    write_rows([chat("a", "§§")], "harder.jsonl")
+    harder = "dataset_val={_component_: tunekit.data.chat_dataset, data_files: harder.jsonl}"
+    assert train(model, *run, *held_out, harder, "max_steps=4", RESUME).best_step == 4
+    assert "Validation has changed" in capsys.readouterr().err

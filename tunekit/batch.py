@@ -64,7 +64,7 @@ class Batch:
     """
 
     examples: Sequence[Example]
-    segments: Sequence[Segment]
+    computed_tokens: int  # T less the filler
     tokens: Tensor  # [T]; past the last segment is filler, which sees only itself and has no target
     positions: Tensor  # [T]
     subtree_end: Tensor  # [T]
@@ -82,15 +82,15 @@ class Batch:
         return [example.row for example in self.examples for _ in example.sequences]
 
     @property
-    def computed_tokens(self) -> int:
-        return sum(segment.length for segment in self.segments)
+    def segments(self) -> list[Segment]:
+        """Reads the tensors, so ask before the batch goes to a device."""
+        return _segments(*(each[: self.computed_tokens].cpu().numpy() for each in (self.positions, self.subtree_end)))
 
     def to(self, device: torch.device) -> Batch:
-        def move(tensor: Tensor) -> Tensor:
-            return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-
         values = {each.name: getattr(self, each.name) for each in fields(self)}
-        moved: dict[str, Any] = {name: move(value) for name, value in values.items() if isinstance(value, Tensor)}
+        moved: dict[str, Any] = {
+            name: send(value, device) for name, value in values.items() if isinstance(value, Tensor)
+        }
         return replace(self, **moved)
 
 
@@ -113,7 +113,7 @@ def build_batch(examples: Sequence[Example], *, share_prefixes: bool = True, mul
     head_size = _round_up(len(distinct), max(1, multiple // 4))
     return Batch(
         examples=examples,
-        segments=_segments(positions, subtree_end[: len(tokens)]),
+        computed_tokens=len(tokens),
         tokens=_padded(tokens, size),
         positions=_padded(positions, size),
         subtree_end=torch.from_numpy(subtree_end),
@@ -124,6 +124,11 @@ def build_batch(examples: Sequence[Example], *, share_prefixes: bool = True, mul
         head_targets=_padded(distinct & 0xFFFFFFFF, head_size),
         head_index=torch.from_numpy(head_index),
     )
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy from the CPU. From pinned memory, that does not wait for a GPU."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def common_prefix(first: np.ndarray, second: np.ndarray) -> int:

@@ -2,7 +2,6 @@
 
 import copy
 import importlib.util
-import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,7 +13,9 @@ from tunekit import bundled
 from tunekit.compat import torchtune
 from tunekit.config import Config, files, settings
 from tunekit.config.node import COMPONENT, join, unread_keys
+from tunekit.disk import user_path
 from tunekit.errors import UserError, suggest
+from tunekit.recorded import recorded_settings
 from tunekit.terminal import note
 
 _MODEL_KEYS = ("model", "tokenizer", "checkpointer")
@@ -90,7 +91,7 @@ def _load(name: str | Path, overrides: Iterable[str], defaults: dict[str, Any]) 
     )
     native, notes = torchtune.translate(resolved)
     if native["resume_from_checkpoint"]:
-        if "output_dir" not in overridden and path.name == "config.yaml" and path.with_name("metrics.jsonl").exists():
+        if "output_dir" not in overridden and path.name == "config.yaml" and recorded_settings(path.parent):
             native["output_dir"] = str(path.parent)  # a run's own config, wherever the folder is now
         native |= _drawn(native)
     cfg = settings.settle({key: value for key, value in native.items() if key in defaults})
@@ -102,8 +103,7 @@ def _load(name: str | Path, overrides: Iterable[str], defaults: dict[str, Any]) 
 
 def _drawn(values: dict[str, Any]) -> dict[str, Any]:
     """What the run to resume drew for the keys that are left open."""
-    path = Path(os.path.expanduser(str(values["output_dir"])), "config.yaml")
-    recorded = files.read_yaml(path) if path.is_file() else {}
+    recorded = recorded_settings(user_path(str(values["output_dir"]))) or {}
     return {key: recorded.get(key) for key in ("seed", "start_date") if values[key] is None}
 
 

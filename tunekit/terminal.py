@@ -1,11 +1,26 @@
 """What tunekit prints. Markup is off, so that users' text stays text."""
 
+import os
 import re
+from contextlib import suppress
+from typing import Any
 
 from rich.console import Console
 
-console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-error_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+class _Console(Console):
+    """A run outlives its log: Ctrl-C also ends a `tee`, and a log file's disk may fill."""
+
+    def print(self, *objects: Any, **options: Any) -> None:
+        with suppress(OSError):
+            super().print(*objects, **options)
+
+    def on_broken_pipe(self) -> None:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+error_console = _Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

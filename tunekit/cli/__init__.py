@@ -1,5 +1,6 @@
 """The `tunekit` command. Each command imports what it needs when it runs, so that the light ones answer at once."""
 
+import os
 import sys
 from typing import Any
 
@@ -26,6 +27,9 @@ class _Commands(click.Group):
 @click.version_option(package_name="tunekit")
 def main() -> None:
     """Fine-tune Qwen and Llama models from a YAML config."""
+    # torch reads this at its first allocation. Huge, aligned pages halve a CPU step's faults and fragment less.
+    if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 for command in (

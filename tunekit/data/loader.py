@@ -27,7 +27,7 @@ class Loader:
         self.dataset = as_examples(dataset)
         self.global_batch_size = global_batch_size
         self._epochs, self._max_steps, self._max_steps_per_epoch = epochs, max_steps, max_steps_per_epoch
-        self._shuffle, self._seed = shuffle, seed
+        self.shuffle, self.seed = shuffle, seed
         self._order = lru_cache(maxsize=1)(self._draw_order)
 
     @property
@@ -51,5 +51,5 @@ class Loader:
 
     def _draw_order(self, epoch: int) -> np.ndarray:
         # NumPy has promised never to change RandomState's stream, which resuming after an upgrade relies on.
-        random = np.random.RandomState([*divmod(self._seed, 2**32), epoch])
-        return random.permutation(len(self.dataset)) if self._shuffle else np.arange(len(self.dataset))
+        random = np.random.RandomState([*divmod(self.seed, 2**32), epoch])
+        return random.permutation(len(self.dataset)) if self.shuffle else np.arange(len(self.dataset))

@@ -8,7 +8,8 @@ import numpy as np
 from tunekit.data.examples import Examples
 from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.evaluation.metrics import metric_name
-from tunekit.generation import Generator, Sampling
+from tunekit.generation import Sampling
+from tunekit.generation.generator import Generator
 
 
 class Questions:

@@ -18,7 +18,7 @@ from tunekit.models.decoder import Decoder
 from tunekit.modules.backend import Backend
 
 Prompt = str | Sequence[dict[str, Any]]  # one user turn, or a chat
-_BATCH_TOKENS = 8192  # in the cache, once the prompts are read
+_BATCH_TOKENS = 16384  # in the cache at the most, unless one sequence is longer
 
 
 class Reply(NamedTuple):
@@ -32,7 +32,7 @@ class Generator:
 
     def __init__(self, model: Decoder, backend: Backend, tokenizer: ChatTokenizer, system: str | None = None) -> None:
         self._model, self._tokenizer, self.system = model, tokenizer, system
-        self._backend = replace(backend, compile=False, offload=False)
+        self._backend = replace(backend, flex=False, compile=False, offload=False)  # a prompt is not worth compiling
         self._stops = set(tokenizer.stop_ids)
 
     def generate(
@@ -73,7 +73,7 @@ class Generator:
         self, prompts: Sequence[Sequence[int]], sampling: Sampling, batch_size: int = 16
     ) -> Iterator[Reply]:
         random = self._random(sampling)
-        for group in _groups(prompts, batch_size):
+        for group in _groups(prompts, batch_size, sampling.max_new_tokens):
             for tokens in zip(*self._steps(group, sampling, random), strict=True):
                 end = next((index for index, token in enumerate(tokens) if token in self._stops), None)
                 yield Reply(self._tokenizer.vocabulary.decode(tokens[:end]), list(tokens[:end]), end is not None)
@@ -114,10 +114,11 @@ def _logits(logits: Tensor, targets: Tensor) -> Tensor:
     return logits
 
 
-def _groups(prompts: Sequence[Sequence[int]], size: int) -> Iterator[list[Sequence[int]]]:
+def _groups(prompts: Sequence[Sequence[int]], size: int, growth: int) -> Iterator[list[Sequence[int]]]:
     group: list[Sequence[int]] = []
     for prompt in prompts:
-        if group and (len(group) == size or (len(group) + 1) * max(map(len, [prompt, *group])) > _BATCH_TOKENS):
+        longest = max(map(len, [prompt, *group])) + growth
+        if group and (len(group) == size or (len(group) + 1) * longest > _BATCH_TOKENS):
             yield group
             group = []
         group.append(prompt)

@@ -1,11 +1,9 @@
 """Opens a model, an adapter, or a run at any of its checkpoints, for generation."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 
 from tunekit.adapters.lora import adapters, add_lora
 from tunekit.checkpoint import HFCheckpointer, peft
@@ -18,7 +16,8 @@ from tunekit.hub import model_folder
 from tunekit.models.builders import empty_decoder
 from tunekit.modules.backend import absence, choose_backend
 from tunekit.parallel.memory import available_memory
-from tunekit.text import read_text
+from tunekit.recorded import recorded_settings
+from tunekit.text import read_json
 
 
 def load_generator(
@@ -28,15 +27,15 @@ def load_generator(
 
     With `dtype` "auto", a CPU takes fp32 where that fits easily, and everything else bf16.
     """
-    run, settings = user_path(source), {}
-    if (run / "metrics.jsonl").is_file() and (run / "config.yaml").is_file():
-        settings = yaml.safe_load(read_text(run / "config.yaml"))
+    if (settings := recorded_settings(run := user_path(source))) is not None:
         source = _weights_of(run, checkpoint)
     elif checkpoint is not None:
         raise UserError(f"{source} is not a run's folder, so it has no checkpoint '{checkpoint}'.")
     folder = model_folder(source)
     adapter = peft.read_adapter_config(folder) if (folder / peft.CONFIG).is_file() else None
-    base = adapter["base_model_name_or_path"] if adapter else source
+    base, settings = _base_of(folder) if adapter else str(source), settings or {}
+    if _has_moved(base) and settings.get("base_model"):  # correcting config.yaml is then enough
+        base = settings["base_model"]
 
     model = empty_decoder(base).requires_grad_(False)
     backend = choose_backend(device, dtype)
@@ -54,18 +53,17 @@ def load_generator(
         peft.load_adapter(model, folder)
     has_tokenizer = (folder / "tokenizer_config.json").is_file()
     tokenizer = chat_tokenizer(folder if has_tokenizer else base, start_date=settings.get("start_date"))
-    # One small batch is not worth compiling a fused attention kernel for.
-    return Generator(model, replace(backend, flex=False), tokenizer, _system_prompt(settings))
+    return Generator(model, backend, tokenizer, _system_prompt(settings))
 
 
 def _weights_of(run: Path, checkpoint: int | str | None) -> Path:
     steps = saved_steps(run)
     if checkpoint in (None, "final"):
-        # The adapter is exact, where merging into bf16 rounds; but it needs its base, which may have moved.
-        adapter = run / "adapter"
-        if adapter.is_dir():
-            base = Path(peft.read_adapter_config(adapter)["base_model_name_or_path"])
-            return run / "model" if base.is_absolute() and not base.exists() and (run / "model").is_dir() else adapter
+        findings = read_json(path) if (path := run / "report.json").is_file() else {}
+        # While a finished run is taken further, its checkpoints are ahead of its adapter.
+        if (adapter := run / "adapter").is_dir() and (findings.get("finished", True) or not steps):
+            # The adapter is exact, where merging into bf16 rounds; but it needs its base, which may have moved.
+            return run / "model" if _has_moved(_base_of(adapter)) and (run / "model").is_dir() else adapter
     if checkpoint in (None, "final", "best"):
         if (newest := next(intact_checkpoints(run), None)) is None:
             raise UserError(f"The run in {run} has no usable checkpoint yet.")
@@ -80,6 +78,14 @@ def _weights_of(run: Path, checkpoint: int | str | None) -> Path:
     if fault := damage(path := checkpoint_path(run, int(checkpoint or 0))):
         raise UserError(f"The checkpoint {path} is damaged ({fault}). Choose another of the steps {steps}.")
     return path
+
+
+def _base_of(adapter: Path) -> str:
+    return str(peft.read_adapter_config(adapter)["base_model_name_or_path"])
+
+
+def _has_moved(base: str) -> bool:
+    return Path(base).is_absolute() and not Path(base).exists()
 
 
 def _system_prompt(settings: dict[str, Any]) -> str | None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tunekit.batch import send
 from tunekit.modules.backend import Backend
 
 
@@ -22,7 +23,7 @@ class _Block(NamedTuple):
 class BlockAttention:
     def __init__(self, subtree_end: Tensor, backend: Backend) -> None:
         ends = subtree_end.numpy()
-        size = max(64, backend.multiple)
+        size = max(64, backend.multiple) if backend.device.type == "cpu" else 512  # a GPU pays for each launch
         self._blocks = [
             _block(ends, start, min(start + size, len(ends)), backend) for start in range(0, len(ends), size)
         ]
@@ -44,9 +45,9 @@ def _block(ends: np.ndarray, start: int, stop: int, backend: Backend) -> _Block:
     unbroken = not filler and keys[0] + len(keys) == stop
     return _Block(
         slice(start, stop),
-        slice(int(keys[0]), stop) if unbroken else torch.from_numpy(keys).to(backend.device),
+        slice(int(keys[0]), stop) if unbroken else send(torch.from_numpy(keys), backend.device),
         open_keys,
-        torch.from_numpy(bias[:, None]).to(backend.device),
+        send(torch.from_numpy(bias[:, None]), backend.device),
     )
 
 

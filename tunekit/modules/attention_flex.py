@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from tunekit.batch import send
+
 BLOCK = 128
 
 
@@ -31,14 +33,14 @@ def block_mask(subtree_end: Tensor, device: torch.device) -> BlockMask:
     query_start = key_start[:, None]
     touched = (key_start <= query_start) & (query_start < ends.amax(1))
     full = (key_start < query_start) & (query_start + BLOCK <= ends.amin(1))
-    on_device = subtree_end.to(device, non_blocking=True)
+    on_device = send(subtree_end, device)
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (query < on_device[key])
 
     def listed(chosen: Tensor) -> list[Tensor]:
         counts, indices = chosen.sum(1), chosen.int().argsort(dim=1, descending=True, stable=True)
-        return [each[None, None].int().to(device, non_blocking=True) for each in (counts, indices)]
+        return [send(each[None, None].int(), device) for each in (counts, indices)]
 
     (counts, indices), (full_counts, full_indices) = listed(touched & ~full), listed(full)
     return BlockMask.from_kv_blocks(counts, indices, full_counts, full_indices, BLOCK_SIZE=BLOCK, mask_mod=sees)
@@ -46,5 +48,6 @@ def block_mask(subtree_end: Tensor, device: torch.device) -> BlockMask:
 
 @cache
 def _compiled(dynamic: bool) -> Callable[..., Any]:
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)  # shapes, times grad modes
     # Uncompiled, flex builds the whole score matrix; `fullgraph` makes falling back to that an error.
     return torch.compile(flex_attention, fullgraph=True, dynamic=None if dynamic else False)

@@ -7,8 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_CAST_ELEMENTS = 1 << 20  # converted at a time, so that a whole wide copy of a large weight never exists
-
 
 class Linear(nn.Linear):
     """Computes in the dtype of its input, which is [tokens, features]."""
@@ -44,13 +42,18 @@ def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
     return output
 
 
+def _cast_elements(weight: Tensor) -> int:
+    """Converted at a time, so that a wide copy of the largest weights never exists. A CPU's fit its cache."""
+    return 1 << 20 if weight.is_cpu else 1 << 26
+
+
 def _whole(x: Tensor, weight: Tensor) -> bool:
-    return weight.dtype == x.dtype or weight.numel() <= _CAST_ELEMENTS or torch.compiler.is_compiling()
+    return weight.dtype == x.dtype or weight.numel() <= _cast_elements(weight) or torch.compiler.is_compiling()
 
 
 def blocks(weight: Tensor, dtype: torch.dtype, step: int | None = None) -> Iterator[tuple[slice, Tensor]]:
     """The weight in `dtype`, `step` rows at a time."""
-    step = step or max(256, _CAST_ELEMENTS // weight.shape[1] // 64 * 64)
+    step = step or max(256, _cast_elements(weight) // weight.shape[1] // 64 * 64)
     for start in range(0, len(weight), step):
         yield slice(start, start + step), weight[start : start + step].to(dtype)
 

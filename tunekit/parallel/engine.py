@@ -17,15 +17,15 @@ from tunekit.losses import Objective
 from tunekit.models.decoder import Decoder
 from tunekit.modules.attention import tree_attention
 from tunekit.modules.backend import choose_backend
-from tunekit.modules.head import Score
 from tunekit.parallel.memory import is_out_of_memory, release_freed_memory, reuse_freed_memory
-from tunekit.parallel.microbatches import Microbatch, cut
+from tunekit.parallel.microbatches import cut
 from tunekit.parallel.planning import Chosen, choose_plan
 from tunekit.parallel.startup import working_backend
 from tunekit.plan import Plan
 from tunekit.terminal import note, warn
 
 _SAMPLED_STEPS = 4
+Prepared = tuple[Batch, Tensor]  # a micro-batch on the device, and its subtree ends on the CPU
 
 
 class Engine:
@@ -45,6 +45,7 @@ class Engine:
         enable_activation_offloading: bool = False,
     ) -> None:
         self.model = model
+        self._ahead: tuple[tuple[object, ...], list[Prepared]] | None = None
         self.backend = choose_backend(device, dtype, compile=compile, offload=enable_activation_offloading)
         self.plan = plan or Plan()
         if self.plan.recompute is None and enable_activation_checkpointing is not None:
@@ -78,16 +79,20 @@ class Engine:
             layer.initialise(generator)
         if checkpointer.first_adapter:
             load_adapter(self.model, checkpointer.first_adapter)
-        self.backend = working_backend(self.model, self.backend)
+        self.backend = working_backend(self.model, self.backend, self.chosen.recompute)
         if self.backend.device.type == "cpu":
             release_freed_memory()
             reuse_freed_memory()
 
-    def scores(self, batch: Batch, score: Score) -> Tensor:
-        """The score of each of the batch's targets. The batch is on the CPU."""
-        attend = tree_attention(batch.subtree_end, self.backend)
-        result: Tensor = self.model(batch.to(self.backend.device), attend, score, self.backend, self.chosen.recompute)
-        return result
+    def prepare(self, examples: Sequence[Example]) -> list[Prepared]:
+        """Lay a step out and start its copy to the device. Called ahead of `run`, that overlaps the step before."""
+        key = examples, self.chosen, self.backend
+        if self._ahead is None or self._ahead[0][0] is not examples or self._ahead[0][1:] != key[1:]:
+            share = self.chosen.share_prefixes
+            groups = (each.examples for each in cut(examples, self.chosen.microbatch_tokens, share))
+            batches = (build_batch(group, share_prefixes=share, multiple=self.backend.multiple) for group in groups)
+            self._ahead = key, [(batch.to(self.backend.device), batch.subtree_end) for batch in batches]
+        return self._ahead[1]
 
     def run(self, examples: Sequence[Example], objective: Objective, count: float) -> tuple[dict[str, Tensor], int]:
         """The objective's sums, each divided by `count`, and the number of tokens computed.
@@ -96,38 +101,40 @@ class Engine:
         tried again with a smaller plan.
         """
         while True:
-            microbatches = cut(examples, self.chosen.microbatch_tokens, self.chosen.share_prefixes)
+            microbatches = self.prepare(examples)
             try:
-                return self._run(microbatches, objective, count)
+                return self._run(microbatches, objective, count), sum(each.computed_tokens for each, _ in microbatches)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-            self._shrink(microbatches)  # outside the handler, whose traceback holds the step's tensors
+            self._shrink([batch for batch, _ in microbatches])  # outside the handler, which holds the step's tensors
 
-    def _run(self, microbatches: list[Microbatch], objective: Objective, count: float) -> tuple[dict[str, Tensor], int]:
+    def _run(self, microbatches: list[Prepared], objective: Objective, count: float) -> dict[str, Tensor]:
         if torch.is_grad_enabled():
             self.model.zero_grad()
         totals: dict[str, Tensor] = {}
-        computed = 0
-        for examples, _ in microbatches:
-            batch = build_batch(examples, share_prefixes=self.chosen.share_prefixes, multiple=self.backend.multiple)
-            result = objective.loss(self.scores(batch, objective.score), batch.to(self.backend.device))
-            sums = result if isinstance(result, Mapping) else {"loss": result}
-            if not isinstance(sums.get("loss"), Tensor) or sums["loss"].ndim:
-                raise UserError(f"{type(objective).__name__}.loss must return one sum, or a mapping with it as 'loss'.")
-            if torch.is_grad_enabled():
-                (sums["loss"] / count).backward()
-            for name, value in sums.items():
-                totals[name] = totals.get(name, 0) + torch.as_tensor(value).detach() / count
-            computed += batch.computed_tokens
-        return totals, computed
+        for batch, subtree_end in microbatches:
+            for name, value in self._pass(batch, subtree_end, objective, count).items():
+                totals[name] = totals.get(name, 0) + value
+        return totals
+
+    def _pass(self, batch: Batch, subtree_end: Tensor, objective: Objective, count: float) -> dict[str, Tensor]:
+        """A function of its own, so that the graph is gone before the next one is built."""
+        attend = tree_attention(subtree_end, self.backend)
+        result = objective.loss(self.model(batch, attend, objective.score, self.backend, self.chosen.recompute), batch)
+        sums = result if isinstance(result, Mapping) else {"loss": result}
+        if not isinstance(sums.get("loss"), Tensor) or sums["loss"].ndim:
+            raise UserError(f"{type(objective).__name__}.loss must return one sum, or a mapping with it as 'loss'.")
+        if torch.is_grad_enabled():
+            (sums["loss"] / count).backward()
+        return {name: torch.as_tensor(value).detach() / count for name, value in sums.items()}
 
     def _size(self, example: Example) -> int:
         return tree_size(example.sequences) if self.plan.share_prefixes else example.token_count
 
-    def _shrink(self, microbatches: list[Microbatch]) -> None:
+    def _shrink(self, microbatches: list[Batch]) -> None:
         longest = max(self._size(example) for each in microbatches for example in each.examples)
-        largest = max(each.tokens for each in microbatches)
+        largest = max(each.computed_tokens for each in microbatches)
         smaller = self.chosen.smaller(largest, longest, may_recompute=self.plan.recompute is None)
         if smaller is None:
             fix = "" if self.chosen.recompute == "layer" else "set plan.recompute=layer, "

@@ -3,6 +3,9 @@
 import ctypes
 import platform
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import torch
@@ -37,7 +40,7 @@ def _activations(model: Decoder, backend: Backend, tokens: int, recompute: Recom
     }
     dropped = sum(2 * layer.in_features for layer in adapters(model).values() if layer.dropout)  # input and mask
     per_token = spec.layers * kept[recompute] + dropped * (recompute != "layer")
-    saved = 0 if backend.offload else per_token * backend.weights.itemsize
+    saved = 0 if backend.offload and not backend.compile else per_token * backend.weights.itemsize
     working = (7 * spec.mlp_width + 8 * spec.width) * backend.compute.itemsize  # one layer's backward pass
     head = 3 * min(tokens, backend.head_chunk) * spec.vocab_size * 4
     return tokens * saved + max(tokens * working, head)
@@ -51,7 +54,18 @@ def available_memory(device: torch.device) -> int | None:
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
-    return psutil.virtual_memory().available + psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available + psutil.Process().memory_info().rss, *_container_limits()])
+
+
+def _container_limits() -> Iterator[int]:
+    """Docker and Slurm limit a process through cgroups, while psutil sees the whole host."""
+    membership = Path("/proc/self/cgroup")
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controller, group = line.split(":", 2)
+        if name := {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller):
+            for level in (Path(group), *Path(group).parents):
+                with suppress(OSError, ValueError):  # absent, or "max"
+                    yield int(Path(f"/sys/fs/cgroup/{controller}{level}", name).read_text())
 
 
 def peak_memory(device: torch.device) -> int:
@@ -62,9 +76,11 @@ def peak_memory(device: torch.device) -> int:
         return torch.mps.driver_allocated_memory()
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
+    if sys.platform == "linux":  # here ru_maxrss would include the peak of the process that started this one
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def reuse_freed_memory() -> None:

@@ -28,8 +28,8 @@ class Chosen:
 
     def smaller(self, largest: int, shortest_possible: int, *, may_recompute: bool) -> "Chosen | None":
         """The next plan to try after a micro-batch of `largest` tokens ran out of memory."""
-        if largest > shortest_possible:
-            return replace(self, microbatch_tokens=max(largest // 2, 1))
+        if largest > shortest_possible and self.microbatch_tokens > 1:
+            return replace(self, microbatch_tokens=max(min(largest, self.microbatch_tokens) // 2, 1))
         return replace(self, recompute="layer") if may_recompute and self.recompute != "layer" else None
 
 

@@ -14,13 +14,14 @@ from tunekit.modules.attention import tree_attention
 from tunekit.modules.backend import Backend
 from tunekit.modules.head import target_log_probs
 from tunekit.parallel.memory import is_out_of_memory
+from tunekit.plan import Recompute
 from tunekit.terminal import warn
 
 # Relative error allowed in scores and gradients. A wrong mask or kernel gives errors near 1.
 _TOLERANCE = {torch.float32: 0.05, torch.bfloat16: 0.3}
 
 
-def working_backend(model: Decoder, wanted: Backend) -> Backend:
+def working_backend(model: Decoder, wanted: Backend, recompute: Recompute = "none") -> Backend:
     """`wanted`, less whatever fails or disagrees with plain fp32 products."""
     portable = replace(wanted, compute=torch.float32, flex=False, compile=False, offload=False)
     if wanted.device.type == "cpu" and not (wanted.compile or wanted.flex):
@@ -28,8 +29,8 @@ def working_backend(model: Decoder, wanted: Backend) -> Backend:
     expected = None
     for backend, dropped in _simpler_and_simpler(wanted):
         try:
-            expected = expected or _probe(model, portable)
-            pairs = zip(_probe(model, backend), expected, strict=True)
+            expected = expected or _probe(model, portable, recompute)
+            pairs = zip(_probe(model, backend, recompute), expected, strict=True)
             error = max(float(((got - true).norm() / true.norm()).nan_to_num(nan=1.0)) for got, true in pairs)
             if error <= _TOLERANCE[backend.compute]:
                 return backend
@@ -63,14 +64,20 @@ def trial_examples(vocab_size: int) -> list[Example]:
     return [Example([TokenSequence(row, np.arange(len(row)) >= len(row) - 40)]) for row in rows]
 
 
-def _probe(model: Decoder, backend: Backend) -> tuple[Tensor, Tensor]:
-    batch = build_batch(trial_examples(model.spec.vocab_size), multiple=backend.multiple)
-    was_training = model.training
+def _probe(model: Decoder, backend: Backend, recompute: Recompute) -> list[Tensor]:
+    """Scores and gradients, at two sizes and once without gradients: a compiler builds other code for each."""
+    examples, results, was_training = trial_examples(model.spec.vocab_size), [], model.training
     try:
         model.eval()  # no dropout
-        attend = tree_attention(batch.subtree_end, backend)
-        scores = model(batch.to(backend.device), attend, target_log_probs, backend, "none")
-        gradients = torch.autograd.grad(scores.sum(), [layer.lora_B for layer in adapters(model).values()])
+        for part, with_gradients in ((examples, True), (examples[:1], True), (examples[:1], False)):
+            batch = build_batch(part, multiple=backend.multiple)
+            attend = tree_attention(batch.subtree_end, backend)
+            with torch.set_grad_enabled(with_gradients):
+                scores = model(batch.to(backend.device), attend, target_log_probs, backend, recompute)
+            results.append(scores.detach())
+            if with_gradients:
+                gradients = torch.autograd.grad(scores.sum(), [layer.lora_B for layer in adapters(model).values()])
+                results.append(torch.cat([each.flatten() for each in gradients]))
     finally:
         model.train(was_training)
-    return scores.detach(), torch.cat([each.flatten() for each in gradients])
+    return results

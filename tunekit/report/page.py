@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import yaml
 
 from tunekit.errors import UserError
+from tunekit.recorded import recorded_settings
 from tunekit.report import charts
 from tunekit.terminal import gigabytes, printable
 from tunekit.text import read_json, read_text
@@ -37,6 +37,8 @@ class Run:
     @property
     def verdict(self) -> str:
         losses = self.series("val_loss")
+        if [line["val_loss"] for line in self.history if "val_loss" in line][-1:] == [None]:
+            return "The model diverged: its last validation loss is not finite."
         if len(losses) < 2:
             return "Nothing shows yet whether the model improved." if losses else _NO_VALIDATION
         (_, first), (_, last), (step, least) = losses[0], losses[-1], min(losses, key=lambda point: point[1])
@@ -92,12 +94,12 @@ def shorten(text: str, length: int) -> str:
 
 
 def _read(folder: Path) -> Run:
-    if not (folder / "config.yaml").is_file():
-        raise UserError(f"{folder} is not a run's folder: it has no config.yaml.")
+    if (settings := recorded_settings(folder)) is None:
+        raise UserError(f"{folder} is not a run's folder: it lacks config.yaml or metrics.jsonl.")
     findings = read_json(path) if (path := folder / FINDINGS_FILE).is_file() else {}
     if findings.get("format_version", 0) > FORMAT_VERSION:
         raise UserError(f"{path} is from a later tunekit. Upgrade tunekit.")
-    return Run(str(folder), yaml.safe_load(read_text(folder / "config.yaml")) or {}, read_history(folder), findings)
+    return Run(str(folder), settings, read_history(folder), findings)
 
 
 def _charts(runs: Sequence[Run]) -> Iterator[charts.Chart | None]:

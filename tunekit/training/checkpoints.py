@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -34,6 +35,7 @@ class Checkpoint(Hook):
         self._steps, self._minutes = save_every_n_steps, save_every_n_minutes
         self._keep, self._time_limit = keep_last_n_checkpoints, time_limit
         self._began = self._last_saved = time.monotonic()
+        self._longest_step = 0.0
         self._signal: int | None = None
         self._handlers: dict[int, Any] = {}
 
@@ -45,7 +47,8 @@ class Checkpoint(Hook):
         trainer.folder.reserve(size * max(1, most - len(saved_steps(trainer.folder.path))))
 
     def on_start(self, trainer: Trainer) -> None:
-        self._first_step, self._last_saved = trainer.step + 1, time.monotonic()
+        self._first_step, self._saved_best = trainer.step + 1, trainer.best_step
+        self._last_saved = self._last_step = time.monotonic()
         if threading.current_thread() is threading.main_thread():
             # One that the caller ignores, as nohup does with SIGHUP, stays ignored.
             wanted = [each for each in _SIGNALS if signal.getsignal(each) != signal.SIG_IGN or each == signal.SIGINT]
@@ -55,8 +58,8 @@ class Checkpoint(Hook):
         if trainer.step == self._first_step:
             pack(state_of(trainer), {})  # state that cannot be saved shows now, not hours later
         now = time.monotonic()
-        # The next step would end past the limit.
-        out_of_time = self._time_limit is not None and now - self._began + metrics["seconds"] >= self._time_limit
+        self._longest_step, self._last_step = max(self._longest_step, now - self._last_step), now  # hooks included
+        out_of_time = self._time_limit is not None and now - self._began + self._longest_step >= self._time_limit
         leaving = (self._signal or out_of_time) and not trainer.is_last_step
         due = (
             trainer.best_step == trainer.step
@@ -65,6 +68,9 @@ class Checkpoint(Hook):
         )
         # A run that is failing must not push its good checkpoints out.
         saved = (leaving or ((due or trainer.is_last_step) and not trainer.skipped)) and self._save(trainer)
+        if not saved:  # the best checkpoint is still the one that exists
+            trainer.best_step = self._saved_best
+        self._saved_best = trainer.best_step
         if leaving:
             cause = signal.Signals(self._signal).name if self._signal else "time_limit"
             trainer.suspend(128 + self._signal if self._signal else None)
@@ -83,7 +89,8 @@ class Checkpoint(Hook):
             raise KeyboardInterrupt
         self._signal = number
         if number == signal.SIGINT:
-            os.write(2, b"\nSaving after this step. Press Ctrl-C again to leave at once.\n")  # print is not re-entrant
+            with suppress(OSError):  # a bare write, since print is not re-entrant
+                os.write(2, b"\nSaving after this step. Press Ctrl-C again to leave at once.\n")
 
     def _save(self, trainer: Trainer) -> bool:
         run = trainer.folder.path

@@ -1,7 +1,6 @@
 """A run's output folder. It belongs to one live run at a time, and another run's results are never overwritten."""
 
 import os
-import re
 import shlex
 import shutil
 from collections import Counter
@@ -10,11 +9,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from filelock import FileLock, Timeout
-from omegaconf import OmegaConf
 
 from tunekit.checkpoint.state import saved_steps
-from tunekit.disk import nearest_existing, replace_text, user_path
+from tunekit.disk import nearest_existing, user_path
 from tunekit.errors import UserError
+from tunekit.recorded import record_settings, recorded_settings
 from tunekit.terminal import gigabytes
 
 _OUTPUTS = ("config.yaml", "metrics.jsonl", "adapter", "model", "checkpoints", "report.html")
@@ -71,16 +70,11 @@ class RunFolder:
                 "or set save_adapter_weights_only=true."
             )
 
-    def recorded_settings(self) -> dict[str, Any] | None:
-        path = self.path / "config.yaml"
-        recorded: Any = OmegaConf.to_container(OmegaConf.load(path), resolve=True) if path.is_file() else None
-        return None if recorded is None else dict(recorded)
-
     def record_settings(self) -> None:
         # With `true` on record, the file could not start the same run in a new folder.
         settings = self.settings | ({"resume_from_checkpoint": False} if self.resume is True else {})
         try:
-            replace_text(self.path / "config.yaml", OmegaConf.to_yaml(_escaped(settings)))
+            record_settings(self.path, settings if self.settings else recorded_settings(self.path) or {})
         except OSError as error:
             raise UserError(f"Cannot write to output_dir {self.path}: {error.strerror}.") from error
 
@@ -100,12 +94,3 @@ class RunFolder:
             for folder in self._made:
                 if not any(folder.iterdir()):
                     folder.rmdir()
-
-
-def _escaped(value: Any) -> Any:
-    """Text that holds `${` must read back as text."""
-    if isinstance(value, Mapping):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_escaped(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

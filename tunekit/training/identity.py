@@ -23,12 +23,14 @@ _UNSET = "unset"
 
 def contents(trainer: Trainer) -> dict[str, Any]:
     """Fingerprints of what settings only point to. That of the base weights is known once they are loaded."""
-    first = next(iter(adapters(trainer.model).values()))
+    data, first = trainer.data, next(iter(adapters(trainer.model).values()))
     known = {
-        "the training data": trainer.data.dataset.fingerprint(),
+        "the training data": data.dataset.fingerprint(),
         "the chat template": trainer.tokenizer.template_fingerprint(),
         "the base weights": trainer.checkpointer.fingerprint,
-        "the examples in a step": trainer.data.global_batch_size,
+        # A run from Python may have no settings.
+        "the examples in a step": data.global_batch_size,
+        "the seed or the order of the rows": [trainer.seed, data.seed, data.shuffle, data.steps_per_epoch],
         "the adapter's rank and alpha": [first.rank, first.alpha],
     }
     return {name: value for name, value in known.items() if value is not None}

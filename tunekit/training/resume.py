@@ -18,11 +18,14 @@ from tunekit.checkpoint.peft import load_adapter
 from tunekit.checkpoint.state import checkpoint_path, intact_checkpoints, read_state, saved_steps, write_state
 from tunekit.disk import publishing, remove
 from tunekit.errors import UserError
+from tunekit.recorded import recorded_settings
 from tunekit.terminal import note
 from tunekit.training.identity import contents, refuse_changes
 
 if TYPE_CHECKING:
     from tunekit.training.trainer import Trainer
+
+_STOPPING_RULES = ("early_stopping_patience", "best_metric", "hooks")
 
 
 def save_checkpoint(trainer: Trainer) -> Path:
@@ -73,8 +76,9 @@ def find_checkpoint(trainer: Trainer) -> Path | None:
             "or set resume_from_checkpoint=auto to start afresh in that case."
         )
     # The same run may start again where it died before its first checkpoint.
-    settings = folder.recorded_settings()
-    folder.refuse_if_used(("adapter", "model") if settings and "config_version" in settings else None)
+    settings = recorded_settings(folder.path)
+    is_foreign = settings is None and (folder.path / "config.yaml").exists()
+    folder.refuse_if_used(None if is_foreign else ("adapter", "model"))
     refuse_changes(trainer, settings or {}, {})
     return None
 
@@ -93,10 +97,11 @@ def restore(trainer: Trainer, path: Path) -> None:
     if state["plan"]["asked"] == _asked_plan(trainer):  # other micro-batches would round and draw differently
         trainer.engine.chosen = replace(trainer.engine.chosen, **state["plan"]["chosen"])
     trainer.step, trainer.skipped, trainer.best_step = state["step"], state["skipped"], state["best_step"]
-    trainer.stopping = state["stopping"] and state["total_steps"] == trainer.total_steps
+    same_rules = all(state["settings"].get(key) == trainer.folder.settings.get(key) for key in _STOPPING_RULES)
+    trainer.stopping = state["stopping"] and same_rules and state["total_steps"] == trainer.total_steps
     trainer.findings = state["findings"] | trainer.findings
     trainer.metrics = {"step": trainer.step}
-    note(f"Resuming from {path}.")
+    note(f"Resuming from {path}." + " The run had ended there, so only its outputs are written." * trainer.is_last_step)
 
 
 def clear_the_way(trainer: Trainer) -> None:

@@ -7,9 +7,11 @@ from pathlib import Path
 from tunekit.disk import publishing, remove
 from tunekit.errors import UserError
 from tunekit.parallel.memory import release_freed_memory
-from tunekit.terminal import console
+from tunekit.terminal import console, warn
 from tunekit.training.hook import Hook
 from tunekit.training.trainer import Trainer
+
+_OWNER = ".run"
 
 
 class Save(Hook):
@@ -19,15 +21,8 @@ class Save(Hook):
         self._adapter_only = adapter_only
 
     def check(self, trainer: Trainer) -> None:
-        root = _root(trainer)
-        # Only the run that wrote them may replace them, when it is taken further.
-        is_owner = trainer.folder.resume and (trainer.folder.recorded_settings() or {}).get("checkpointer")
-        is_owner = is_owner and is_owner.get("output_dir") == trainer.folder.settings["checkpointer"].get("output_dir")
-        if (
-            root != trainer.folder.path
-            and not is_owner
-            and any((root / name).exists() for name in ("adapter", "model"))
-        ):
+        root = trainer.checkpointer.output_dir or trainer.folder.path
+        if _is_taken(root, trainer):
             raise UserError(f"{root} already holds adapter/ or model/. Set checkpointer.output_dir to a new folder.")
         frozen_size = 0 if self._adapter_only else trainer.engine.backend.weights.itemsize
         size = sum(each.numel() * (4 if each.requires_grad else frozen_size) for each in trainer.model.parameters())
@@ -35,22 +30,31 @@ class Save(Hook):
 
     def on_end(self, trainer: Trainer) -> None:
         release_freed_memory()  # room for a shard of merged weights
-        with _writing(trainer, "adapter") as folder:
+        root = trainer.checkpointer.output_dir or trainer.folder.path
+        if _is_taken(root, trainer):
+            warn(f"Another run has saved to {root} meanwhile, so this one saves to {trainer.folder.path}.")
+            root = trainer.folder.path
+        with _writing(root / "adapter", trainer) as folder:
             trainer.checkpointer.save_adapter(trainer.model, folder)
+            if root != trainer.folder.path:
+                (folder / _OWNER).write_bytes(bytes(trainer.folder.path.resolve()))
         if self._adapter_only:
-            remove(_root(trainer) / "model")  # that of a shorter run would no longer match the adapter
+            remove(root / "model")  # that of a shorter run would no longer match the adapter
             return
-        with _writing(trainer, "model") as folder:
+        with _writing(root / "model", trainer) as folder:
             trainer.checkpointer.save_model(trainer.model, folder, trainer.tokenizer.stop_ids)
 
 
-def _root(trainer: Trainer) -> Path:
-    return trainer.checkpointer.output_dir or trainer.folder.path
+def _is_taken(root: Path, trainer: Trainer) -> bool:
+    """Outside its own, locked folder, a run replaces only what it wrote itself before it was resumed."""
+    if root == trainer.folder.path or not any((root / name).exists() for name in ("adapter", "model")):
+        return False
+    owner = root / "adapter" / _OWNER
+    return not (trainer.resumed and owner.is_file() and owner.read_bytes() == bytes(trainer.folder.path.resolve()))
 
 
 @contextmanager
-def _writing(trainer: Trainer, name: str) -> Iterator[Path]:
-    path = _root(trainer) / name
+def _writing(path: Path, trainer: Trainer) -> Iterator[Path]:
     try:
         with publishing(path) as folder:
             yield folder

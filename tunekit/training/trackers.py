@@ -1,4 +1,4 @@
-"""The trackers that `metric_logger` can name. On resuming, `catch_up` hands each the steps that are already done."""
+"""The trackers that `metric_logger` can name. On resuming, one with `catch_up` is handed the earlier steps."""
 
 import importlib.util
 import netrc
@@ -46,7 +46,8 @@ class WandBLogger(Hook):
         if not (id_file := trainer.folder.path / "wandb_id.txt").exists():
             replace_text(id_file, secrets.token_hex(6))
         options: dict[str, Any] = {"id": id_file.read_text().strip(), "dir": folder, **self._labels}
-        options["config"] = trainer.folder.settings
+        # By default, ending a run waits for the server however long it is down.
+        options |= {"config": trainer.folder.settings, "settings": wandb.Settings(finish_timeout=120)}
         settings = wandb.setup().settings
         mode: Any = self._mode or settings.mode
         offline = f"it logs offline, to {folder / 'wandb'}. `wandb sync` uploads that later."
@@ -60,9 +61,9 @@ class WandBLogger(Hook):
             except wandb.Error as error:
                 mode = "offline"
                 warn(f"W&B cannot be reached ({error}), so {offline}")
-        # An offline file cannot be continued, so a new one gets every step, and `wandb sync` must skip the old.
+        # An offline file cannot be continued, so a new one gets every step, and `wandb sync` must not find the old.
         for old in folder.glob(f"wandb/offline-run-*-{options['id']}"):
-            old.rename(old.with_name(f"superseded-{secrets.token_hex(2)}-{old.name}"))
+            os.renames(old, folder / "wandb_superseded" / secrets.token_hex(4) / old.name)
         self._run = wandb.init(**options, mode=mode)
 
     def catch_up(self, lines: Sequence[Metrics]) -> None:
@@ -98,7 +99,8 @@ class TensorBoardLogger(Hook):
 
         folder = os.path.expanduser(self._log_dir or trainer.folder.path / "tensorboard")
         # Readers then drop what a dead run logged after its last checkpoint.
-        self._writer = SummaryWriter(folder, purge_step=trainer.step + 1 if trainer.step else None)
+        first_new = trainer.step + trainer.resumed
+        self._writer = SummaryWriter(folder, purge_step=first_new if trainer.folder.resume else None)
 
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
         for name, value in metrics.items():

@@ -61,11 +61,12 @@ class Trainer:
         self.hooks = as_hooks(hooks)
         self.step = self.skipped = 0
         self.best_step: int | None = None
-        self.stopping = False
+        self.stopping = self.resumed = False
         self.metrics: Metrics = {"step": 0}
         self.findings: dict[str, Any] = {}  # what hooks find out for the report
         self._make_optimizer, self._make_schedule = optimizer, schedule
-        self._clip, self._seed = clip_grad_norm, seed
+        self._clip, self.seed = clip_grad_norm, seed
+        self._upcoming: list[Example] = []
         self._suspended = False
         self._exit_status: int | None = None
 
@@ -124,10 +125,11 @@ class Trainer:
             raise UserError(reason)
         self.folder.open(self.checkpointer.source)
         self.rehearse()
-        checkpoint = resume.find_checkpoint(self)
+        if checkpoint := resume.find_checkpoint(self):
+            self.resumed, self.checkpointer.first_adapter = True, None  # the checkpoint replaces that adapter
         self.engine.choose_plan(self.data)
         call(self.hooks, "check", self)
-        self.engine.load(self.checkpointer, self._seed)
+        self.engine.load(self.checkpointer, self.seed)
         self.optimizer = self._make_optimizer(self._parameters())
         self.scheduler = self._schedule(self.optimizer)
         if checkpoint:
@@ -140,11 +142,14 @@ class Trainer:
     def _train_on_step(self) -> Metrics:
         started = time.perf_counter()
         self._reseed()
-        examples = self.data[self.step - 1]
+        examples = self._upcoming or self.data[self.step - 1]
         self.model.train()
         sums, computed = self.engine.run(examples, self.objective, self.objective.count(examples) or 1)
         parameters = self._parameters()
         norm = torch.nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None])
+        if self.step < self.total_steps:  # a GPU is still busy with this step
+            self._upcoming = self.data[self.step]
+            self.engine.prepare(self._upcoming)
         metrics: Metrics = {
             "step": self.step,
             **{name: float(value) for name, value in sums.items()},
@@ -169,7 +174,7 @@ class Trainer:
 
     def _reseed(self) -> None:
         """A step's draws depend on nothing that came before it, so a resumed run repeats them."""
-        seed = int(np.random.SeedSequence([self._seed, self.step]).generate_state(1)[0])
+        seed = int(np.random.SeedSequence([self.seed, self.step]).generate_state(1)[0])
         for generator in (random.seed, np.random.seed, torch.manual_seed):
             generator(seed)
 

@@ -12,16 +12,17 @@ from tunekit.batch import Batch
 from tunekit.errors import UserError, suggest
 from tunekit.evaluation.metrics import metric_name
 from tunekit.evaluation.replies import Questions
-from tunekit.generation import Generator
+from tunekit.generation.generator import Generator
 from tunekit.losses import ChunkedCrossEntropy, Objective
 from tunekit.modules.head import target_log_probs
 from tunekit.parallel.planning import overhead_tokens
-from tunekit.terminal import note
+from tunekit.terminal import note, warn
 from tunekit.training.hook import Hook, Metrics
 from tunekit.training.trainer import Trainer
 
 _EXAMPLES_AT_A_TIME = 256
 _WORST_ROWS = 5
+_STATE = ("best", "misses", "measured_at", "yardstick")
 _SAMPLING_SHARE = 0.1  # of the run's time, roughly, for the report's samples
 _SAMPLE_TOKENS = range(8, 257)
 
@@ -49,6 +50,7 @@ class Validate(Hook):
             metric_name(m): 1 if getattr(m, "higher_is_better", True) else -1 for m in metrics
         }
         self._best: list[float] | None = None
+        self._yardstick: list[Any] | None = None  # what `_best` was measured by
         self._misses = 0
         self._measured_at: int | None = None
 
@@ -69,6 +71,11 @@ class Validate(Hook):
     def on_start(self, trainer: Trainer) -> None:
         count = max(self._samples, self._metric_rows if self._metrics else 0)
         self._questions = Questions(trainer.validation, trainer.tokenizer, count)
+        yardstick = [self._criterion, self._metric_rows, trainer.validation.fingerprint()]
+        if self._yardstick not in (None, yardstick):
+            note("Validation has changed, so the search for the best checkpoint starts again.")
+            self._best, self._misses, self._measured_at, trainer.best_step = None, 0, None, None
+        self._yardstick = yardstick
         if trainer.step == 0 and len(trainer.validation):
             trainer.metrics |= self._measure(trainer, "before")
 
@@ -89,13 +96,11 @@ class Validate(Hook):
             self._losses(trainer, ChunkedCrossEntropy())  # only for the worst rows
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"best": self._best, "misses": self._misses}
-        return state | {"criterion": self._criterion, "measured_at": self._measured_at}
+        return {name: getattr(self, f"_{name}") for name in _STATE}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._measured_at = state["measured_at"]
-        if state["criterion"] == self._criterion:
-            self._best, self._misses = state["best"], state["misses"]
+        for name in _STATE:
+            setattr(self, f"_{name}", state[name])
 
     def _measure(self, trainer: Trainer, moment: str = "after") -> Metrics:
         self._measured_at = trainer.step
@@ -135,7 +140,13 @@ class Validate(Hook):
 
     def _ask(self, trainer: Trainer, moment: str) -> list[dict[str, Any]]:
         generator = Generator(trainer.model, trainer.engine.backend, trainer.tokenizer)
-        replies = self._questions.ask(generator, self._metrics, None if self._metrics else _sample_limit(trainer))
+        try:
+            replies = self._questions.ask(generator, self._metrics, None if self._metrics else _sample_limit(trainer))
+        except Exception as error:
+            if self._metrics and not trainer.step:
+                raise  # nothing is lost yet, and the traceback shows where
+            warn(f"Replies could not be generated and scored at step {trainer.step}: {error!r}. The run goes on.")
+            return []
         rows = [_row(trainer, number) for number in self._questions.numbers[: self._samples]]
         trainer.findings[moment] = {
             "step": trainer.step,
