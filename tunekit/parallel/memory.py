@@ -24,10 +24,10 @@ def estimate_memory(model: Decoder, backend: Backend, tokens: int, recompute: Re
     trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
     weights = frozen * backend.weights.itemsize + trained * 16  # with the gradient and Adam's two moments
     process = psutil.Process().memory_info().rss if backend.device.type == "cpu" else 0
-    return int(process + _RUNTIME[backend.device.type] + weights + _activations(model, backend, tokens, recompute))
+    return int(process + _RUNTIME[backend.device.type] + weights + activation_memory(model, backend, tokens, recompute))
 
 
-def _activations(model: Decoder, backend: Backend, tokens: int, recompute: Recompute) -> float:
+def activation_memory(model: Decoder, backend: Backend, tokens: int, recompute: Recompute) -> float:
     spec = model.spec
     q, kv = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
     # Values that a layer keeps for each token.
@@ -43,7 +43,8 @@ def _activations(model: Decoder, backend: Backend, tokens: int, recompute: Recom
     saved = 0 if backend.offload and not backend.compile else per_token * backend.weights.itemsize
     working = (7 * spec.mlp_width + 8 * spec.width) * backend.compute.itemsize  # one layer's backward pass
     head = 3 * min(tokens, backend.head_chunk) * spec.vocab_size * 4
-    return tokens * saved + max(tokens * working, head)
+    fragmentation = 1.35 if backend.device.type == "cpu" else 1  # measured with glibc
+    return fragmentation * (tokens * saved + max(tokens * working, head))
 
 
 def available_memory(device: torch.device) -> int | None:

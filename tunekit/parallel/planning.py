@@ -7,7 +7,7 @@ from typing import get_args
 from tunekit.batch import Example
 from tunekit.models.decoder import Decoder
 from tunekit.modules.backend import Backend
-from tunekit.parallel.memory import available_memory, estimate_memory
+from tunekit.parallel.memory import activation_memory, available_memory, estimate_memory
 from tunekit.parallel.microbatches import cut
 from tunekit.plan import Plan, Recompute
 
@@ -15,6 +15,7 @@ _BUDGETS = [256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288,
 _LEVELS: tuple[Recompute, ...] = get_args(Recompute)
 _TOLERANCE = 1.05
 _HEADROOM = 0.9
+_PRICE_PER_BYTE = 0.05 / 1e9  # a gigabyte saved is worth 5% of the speed
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ def choose_plan(
         sizes = [each.tokens for step in steps for each in cut(step, budget, plan.share_prefixes)]
         costs[budget] = sum(sizes) + len(sizes) * (overhead_tokens(model, backend) + backend.multiple / 2)
         fullest[budget] = max(longest, min(budget, round(1.1 * max(sizes))))
+        if backend.device.type == "cpu":  # whose memory other programs need too
+            costs[budget] *= 1 + _PRICE_PER_BYTE * activation_memory(model, backend, fullest[budget], "none")
     enough = min(budget for budget, cost in costs.items() if cost <= _TOLERANCE * min(costs.values()))
 
     # A smaller micro-batch costs less time than recomputing does, so it is tried first.
