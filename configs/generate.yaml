@@ -7,6 +7,7 @@ checkpoint: null     # of a run: best, or a step; null is the final weights
 
 prompt: null         # one prompt, whose reply is printed
 prompts_file: null   # or a file of them, in any dataset format
+column_map: {}       # such as {prompt: question}
 output_file: null    # JSON Lines; null prints
 
 max_new_tokens: 256

@@ -9,6 +9,7 @@ DEFAULTS = {
     "checkpoint": None,
     "prompt": None,
     "prompts_file": None,
+    "column_map": {},
     "output_file": None,
     "max_new_tokens": 256,
     "temperature": 0,
@@ -29,6 +30,7 @@ def build(cfg: Config) -> Answers:
         ),
         prompt=cfg.prompt,
         prompts_file=cfg.prompts_file,
+        column_map=cfg.column_map,
         output_file=cfg.output_file,
         batch_size=cfg.batch_size,
     )

@@ -322,3 +322,7 @@ def test_a_base_model_that_nothing_uses_is_refused():
     name = write(TEXT.replace("${base_model}", "Qwen/Qwen2.5-3B-Instruct-AWQ"))
     assert "would have no effect" in refused("validate", name)
     assert load_config(name, ["~base_model"]).base_model is None
+
+
+def test_a_spelt_out_name_points_to_its_initials():
+    assert "Did you mean 'lr'" in refused("validate", "qwen2_5_3b_lora", "optimizer.learning_rate=1")

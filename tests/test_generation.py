@@ -96,6 +96,7 @@ def test_chat_with_the_final_the_best_and_any_kept_checkpoint(model_of):
         f"out/checkpoints/step_{trainer.best_step}"
     )
     assert "[2, 4, 6]" in refused("chat", "out", "--checkpoint", 3)
+    assert "Did you mean out?" in refused("chat", ".")
     assert "not a run's folder" in refused("chat", base, "--checkpoint", "best")
     shutil.rmtree(base)
     assert said("out", "--prompt", "Hi") == final
@@ -122,6 +123,9 @@ def test_the_generate_recipe(model_of):
         row | {"reply": text, "stopped": False} for row, text in zip(rows, expected, strict=True)
     ]
 
+    Path("prompts.csv").write_text("Question,Answer\nHi,there\n")
+    mapped = cli(*command, "prompts_file=prompts.csv", "column_map={prompt: question}")
+    assert json.loads(mapped.stdout)["reply"] == expected[0]
     Path("prompts.txt").write_text("Hi\n")
     assert json.loads(cli(*command, "prompts_file=prompts.txt").stdout)["reply"] == expected[0]
     for overrides, message in [

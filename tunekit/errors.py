@@ -14,4 +14,6 @@ def suggest(name: object, valid: Iterable[str]) -> str:
     lowered = {option.lower(): option for option in reversed(options)}  # AdamW before adamw
     if close := difflib.get_close_matches(str(name).lower(), lowered, n=1, cutoff=0.6):
         return f"Did you mean '{lowered[close[0]]}'?"
+    if (initials := "".join(word[:1] for word in str(name).lower().split("_"))) in lowered:  # learning_rate, lr
+        return f"Did you mean '{lowered[initials]}'?"
     return f"Choose from: {', '.join(options)}." if options else "There is nothing to choose from."

@@ -139,7 +139,9 @@ def _outranked(settled: dict[str, Any], given: dict[str, Any], overridden: set[s
     """Notes on keys that look as if they decide something, where another key does."""
     factors = {"batch_size", "gradient_accumulation_steps"}
     # Someone who overrides global_batch_size alone knows that it wins.
-    meant = factors & (overridden if "global_batch_size" in overridden else given.keys())
+    # A run's own config records all three.
+    knows = "global_batch_size" in overridden or "config_version" in given
+    meant = factors & (overridden if knows else given.keys())
     if meant and settled["global_batch_size"] != settled["batch_size"] * settled["gradient_accumulation_steps"]:
         yield (
             f"A step has global_batch_size={settled['global_batch_size']} examples, whatever batch_size and "

@@ -28,7 +28,6 @@ class Questions:
             self.prompts.append(tokens[:start])
             self._expected.append(tokens[start : len(tokens) - (tokens[-1] in tokenizer.stop_ids)])
             self._rows.append(examples[number].row)
-        self.expected = [self._decode(tokens) for tokens in self._expected]
 
     def ask(self, generator: Generator, metrics: Sequence[Any], limit: int | None = None) -> list[dict[str, Any]]:
         """Each greedy reply, whether the model ended it, and its scores.
@@ -45,7 +44,7 @@ class Questions:
                     metric_name(each): float(each(_answer(reply.text), _answer(expected), row)) for each in metrics
                 },
             }
-            for reply, expected, row in zip(replies, self.expected, self._rows, strict=True)
+            for reply, expected, row in zip(replies, map(self._decode, self._expected), self._rows, strict=True)
         ]
 
 

@@ -2,10 +2,11 @@
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
+from tunekit.data.columns import Column, read_columns
 from tunekit.data.messages import read_tools, read_turns
 from tunekit.data.sources import Record, open_source
 from tunekit.disk import user_path
@@ -28,12 +29,13 @@ class Answers:
         prompt: str | None = None,
         prompts_file: str | None = None,
         output_file: str | None = None,
+        column_map: Mapping[Column, str] | None = None,
         batch_size: int = 16,
     ) -> None:
         if (prompt is None) == (prompts_file is None):
             raise UserError("Set either prompt or prompts_file.")
         self._load, self._sampling, self._batch_size = load, sampling, batch_size
-        self._prompt, self._prompts_file = prompt, prompts_file
+        self._prompt, self._prompts_file, self._column_map = prompt, prompts_file, column_map or {}
         self._output = None if output_file is None else user_path(str(output_file))
 
     def run(self) -> None:
@@ -44,7 +46,7 @@ class Answers:
         else:
             records = list(open_source(data_files=self._prompts_file).records())
         generator = self._load()
-        prompts = [_encode(generator, record) for record in records]  # every fault shows before the first reply
+        prompts = [_encode(generator, record, self._column_map) for record in records]  # faults show before any reply
         replies = generator.continue_ids(prompts, self._sampling, self._batch_size)
         if self._prompts_file is None and self._output is None:
             console.print(printable(next(replies).text))
@@ -56,13 +58,16 @@ class Answers:
                     print(json.dumps(line, ensure_ascii=False), file=file, flush=True)
         except OSError as error:
             raise UserError(f"Cannot write {self._output or 'the replies'}: {error.strerror}.") from error
+        if self._output:
+            console.print(f"Wrote {len(records):,} replies to {self._output}")
 
 
-def _encode(generator: Generator, record: Record) -> list[int]:
-    row = {key.strip().lower(): value for key, value in record.row.items() if value not in (None, "")}
+def _encode(generator: Generator, record: Record, column_map: Mapping[Column, str]) -> list[int]:
     try:
         if record.problem:
             raise UserError(record.problem)
+        columns = read_columns(record.row, column_map, (*_CHATS, *_TEXTS, "system", "tools"))
+        row = {name: value for name, value in columns.items() if value not in (None, "")}
         return generator.encode(_prompt_of(row), read_tools(row.get("tools")))
     except UserError as error:
         raise UserError(f"{record.place}: {error}") from error
@@ -72,7 +77,7 @@ def _prompt_of(row: dict[str, Any]) -> Any:
     """A training row works as a prompt: its last reply is left out."""
     column = next((name for name in (*_CHATS, *_TEXTS) if name in row), None)
     if column is None:
-        raise UserError(f"the row has no prompt. Give it one of the columns {', '.join((*_CHATS, *_TEXTS))}.")
+        raise UserError(f"the row has none of {', '.join(_CHATS + _TEXTS)}. Set column_map='{{prompt: COLUMN}}'.")
     prompt = row[column]
     if column in _CHATS or isinstance(prompt, list):
         turns = read_turns(prompt, column)

@@ -31,6 +31,8 @@ def load_generator(
         source = _weights_of(run, checkpoint)
     elif checkpoint is not None:
         raise UserError(f"{source} is not a run's folder, so it has no checkpoint '{checkpoint}'.")
+    elif not (run / "config.json").exists() and (inside := sorted(run.glob("*/metrics.jsonl"))):
+        raise UserError(f"{source} holds runs, but is not one itself. Did you mean {inside[-1].parent}?")
     folder = model_folder(source)
     adapter = peft.read_adapter_config(folder) if (folder / peft.CONFIG).is_file() else None
     base, settings = _base_of(folder) if adapter else str(source), settings or {}

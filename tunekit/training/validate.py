@@ -175,7 +175,8 @@ class _RowLosses(Objective):
 
 def _row(trainer: Trainer, number: int) -> dict[str, str]:
     tokens, start = trainer.validation[number].sequences[-1].tokens, trainer.validation.entries["reply_start"][number]
-    prompt, expected = (trainer.tokenizer.vocabulary.decode(each.tolist()) for each in (tokens[:start], tokens[start:]))
+    reply = tokens[start : len(tokens) - (tokens[-1] in trainer.tokenizer.stop_ids)]
+    prompt, expected = (trainer.tokenizer.vocabulary.decode(each.tolist()) for each in (tokens[:start], reply))
     return {"place": "{} {}".format(*trainer.validation.place(number)), "prompt": prompt, "expected": expected}
 
 
