@@ -445,3 +445,22 @@ def test_resuming_needs_neither_the_first_adapter_nor_the_same_validation(model,
     harder = "dataset_val={_component_: tunekit.data.chat_dataset, data_files: harder.jsonl}"
     assert train(model, *run, *held_out, harder, "max_steps=4", RESUME).best_step == 4
     assert "Validation has changed" in capsys.readouterr().err
+
+
+def test_a_run_resumed_on_another_day_prints_its_start_date(model_of):
+    train(model_of("llama3"), "start_date=2024-02-29")
+    trainer = train(model_of("llama3"), RESUME, "max_steps=3")
+    assert "29 Feb 2024" in trainer.tokenizer.vocabulary.decode(trainer.data.dataset[0].sequences[0].tokens.tolist())
+
+
+def test_small_updates_add_up_in_a_resumed_bf16_run(model):
+    overrides = ["dtype=bf16", "optimizer={_component_: torch.optim.SGD, lr: 1e-5}", "lr_scheduler=null"]
+    train(model, *overrides)
+    trainer = train(model, *overrides, RESUME, "max_steps=3")
+    weight = trainer.optimizer.param_groups[0]["params"][0]
+    trainer.optimizer.zero_grad()
+    weight.data.fill_(1)
+    weight.grad = torch.ones_like(weight)
+    for _ in range(1000):
+        trainer.optimizer.step()
+    assert weight.mean().item() == pytest.approx(0.99, abs=1e-4)
