@@ -41,7 +41,8 @@ class WandBLogger(Hook):
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # the config asked for metrics, not crash reports
         import wandb
 
-        folder = user_path(self._log_dir or trainer.folder.path)
+        # Absolute, since W&B's background service keeps the working directory of its first run.
+        folder = user_path(self._log_dir or trainer.folder.path).absolute()
         folder.mkdir(parents=True, exist_ok=True)
         if not (id_file := trainer.folder.path / "wandb_id.txt").exists():
             replace_text(id_file, secrets.token_hex(6))
