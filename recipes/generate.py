@@ -5,7 +5,7 @@ from functools import partial
 from tunekit import Config
 from tunekit.generation import Answers, Sampling, load_generator
 
-DEFAULTS = {
+DEFAULTS: dict[str, object] = {
     "checkpoint": None,
     "prompt": None,
     "prompts_file": None,

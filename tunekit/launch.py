@@ -139,8 +139,8 @@ def _outranked(settled: dict[str, Any], given: dict[str, Any], overridden: set[s
     """Notes on keys that look as if they decide something, where another key does."""
     factors = {"batch_size", "gradient_accumulation_steps"}
     # Someone who overrides global_batch_size alone knows that it wins.
-    # A run's own config records all three.
-    knows = "global_batch_size" in overridden or "config_version" in given
+    # Someone who resumes cannot change it.
+    knows = "global_batch_size" in overridden or settled["resume_from_checkpoint"]
     meant = factors & (overridden if knows else given.keys())
     if meant and settled["global_batch_size"] != settled["batch_size"] * settled["gradient_accumulation_steps"]:
         yield (
