@@ -6,12 +6,19 @@ PIP = -m pip install --quiet --constraint constraints.txt
 demo: .venv-demo/installed
 	.venv-demo/bin/tunekit run lora_single_device --config smollm2_135m_lora
 
-test: .venv-test/installed
+test: .venv-test/installed .venv-llama .venv-ollama
 	.venv-test/bin/ruff check
 	.venv-test/bin/ruff format --check
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
-	.venv-test/bin/pytest
+	PATH="$$PATH:$(CURDIR)/.venv-llama/bin:$(CURDIR)/.venv-ollama/bin" .venv-test/bin/pytest
+
+# The GGUF tests run llama.cpp and Ollama, and are skipped where those are missing.
+# Each has its own environment: Ollama crashes beside llama.cpp's ggml libraries.
+.venv-llama: PACKAGE = llama.cpp=9222=cpu*
+.venv-ollama: PACKAGE = ollama=0.24.0=cpu*
+.venv-llama .venv-ollama:
+	if command -v micromamba; then micromamba create -y -q -p $(CURDIR)/$@ -c conda-forge '$(PACKAGE)' || true; fi
 
 .venv-test/installed: EXTRAS = [dev]
 .venv-%/installed: pyproject.toml constraints.txt

@@ -46,7 +46,7 @@ time_limit: null                  # save and stop before this is up: seconds, 90
 
 # Device and cost
 device: auto                      # cpu, cuda, cuda:N, mps or auto
-dtype: bf16                       # of the frozen weights: bf16 or fp32. Adapters are always fp32
+dtype: bf16                       # of the frozen weights: bf16, fp16, fp32 or auto. Adapters are always fp32
 compile: false                    # torch.compile each layer; on a CPU it needs a C++ compiler
 enable_activation_checkpointing: null  # true recomputes whole layers, false nothing; plan.recompute wins
 enable_activation_offloading: false    # on CUDA, keep activations in the host's memory
@@ -57,6 +57,7 @@ plan:                             # how a step is computed, never what it comput
 
 # Output
 save_adapter_weights_only: false  # true leaves out the merged model/
+export: []                        # after training: tunekit.export.HF, ONNX or GGUF, each verified
 metric_logger: null               # beside metrics.jsonl: tunekit.training.WandBLogger, TensorBoardLogger, or a list
 log_every_n_steps: 1              # for the terminal and metric_logger; metrics.jsonl has every step
 log_peak_memory_stats: true       # adds peak_memory_bytes to the metrics

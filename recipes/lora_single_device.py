@@ -8,6 +8,7 @@ from functools import partial
 
 from tunekit import Config, Plan, Trainer, instantiate
 from tunekit.data import Loader, hold_out
+from tunekit.export import Export
 from tunekit.parallel import Engine
 from tunekit.preflight import Preflight
 from tunekit.report import Report
@@ -47,5 +48,6 @@ def build(cfg: Config) -> Trainer:
             Checkpoint(**cfg.pick(*SAVING)),
             Save(adapter_only=cfg.save_adapter_weights_only),
             Report(),
+            Export(instantiate(cfg.export)),
         ],
     )

@@ -5,8 +5,10 @@ import pytest
 import tiny
 import torch
 import transformers
+from helpers import train
 
 transformers.logging.disable_progress_bar()
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +26,19 @@ def _isolated(tmp_path, monkeypatch):
 def model_of(tmp_path_factory):
     """The folder of a family's tiny model. Tests share it, so copy it before changing it."""
     return cache(lambda family: tiny.write_model(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def run_of(model_of, tmp_path_factory):
+    """The folder of a short run that changed a family's tiny model a good deal. Tests share it."""
+
+    @cache
+    def run(family, *overrides):
+        folder = tmp_path_factory.mktemp("run")
+        train(model_of(family), f"output_dir={folder}", "optimizer.lr=0.01", "lr_scheduler=null", *overrides)
+        return folder
+
+    return run
 
 
 @pytest.fixture(scope="session")

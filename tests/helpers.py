@@ -24,6 +24,13 @@ def refused(*args):
     return result.stderr
 
 
+def exported(run, kind, *options, output="exported"):
+    """What an export that must succeed printed, and its record."""
+    result = cli("export", run, "--format", kind, "--output", output, *options)
+    assert result.exit_code == 0, result.output
+    return result.output, json.loads(Path(output, "export.json").read_text())
+
+
 def process(*args, **options):
     """Run a command in a process of its own."""
     command = [sys.executable, "-m", "tunekit", *map(str, args)]

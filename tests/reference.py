@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from tunekit import Example, Plan, TokenSequence
-from tunekit.adapters.lora import adapters
+from tunekit.adapters.swap import adapters
 from tunekit.batch import build_batch
 from tunekit.checkpoint import HFCheckpointer
 from tunekit.data import Loader
@@ -50,6 +50,9 @@ def loaded_engine(folder, *, plan=None, device="cpu", dtype="fp32", backend=None
     generator = torch.Generator().manual_seed(1)
     for layer in adapters(engine.model).values():
         layer.lora_B.data.copy_(torch.randn(layer.lora_B.shape, generator=generator) * 0.02)
+    for key, magnitude in engine.model.named_parameters():
+        if "magnitude" in key:
+            magnitude.data *= 1 + torch.randn(magnitude.shape, generator=generator).to(magnitude.device) * 0.05
     return engine
 
 
@@ -75,6 +78,14 @@ def peft_twin(engine, folder, dtype=torch.float32):
     with tempfile.TemporaryDirectory() as saved:
         HFCheckpointer(folder).save_adapter(engine.model, Path(saved))
         return peft.PeftModel.from_pretrained(hf_model(folder, dtype), saved, is_trainable=True)
+
+
+def tuned_twin(run):
+    """A run's adapter, in PEFT."""
+    adapter = Path(run, "adapter")
+    return peft.PeftModel.from_pretrained(
+        hf_model(peft.PeftConfig.from_pretrained(adapter).base_model_name_or_path), adapter
+    )
 
 
 def hf_logits(model, examples):

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("options", [{}, {"flex": False}, {"compile": True}, {"offload": True}], ids=str)
-@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-3), ("bf16", 0.1)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-3), ("bf16", 0.1), ("fp16", 0.05)])
 def test_gradients_equal_those_on_the_cpu(model_of, family, options, dtype, tolerance, capsys):
     torch.compiler.reset()
     cpu, gpu = loaded_engine(model_of(family)), loaded_engine(model_of(family), device="cuda", dtype=dtype)
@@ -25,6 +25,14 @@ def test_gradients_equal_those_on_the_cpu(model_of, family, options, dtype, tole
         (loss, gradients), (true_loss, true) = (loss_and_gradients(each, random_tree(seed)) for each in (gpu, cpu))
         assert loss == pytest.approx(true_loss, rel=tolerance / 10)
         assert gap(gradients, true) < tolerance
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_dora_on_nf4_equals_that_on_the_cpu(model_of, compile):
+    kind = {"use_dora": True, "quantize_base": True}
+    cpu = loaded_engine(model_of("qwen2"), **kind)
+    gpu = loaded_engine(model_of("qwen2"), device="cuda", backend={"compile": compile}, **kind)
+    assert gap(*(loss_and_gradients(each, random_tree(0))[1] for each in (gpu, cpu))) < 0.02
 
 
 def test_a_step_never_waits_for_the_device(model_of):

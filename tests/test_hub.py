@@ -1,5 +1,6 @@
-"""Downloads, from a small hub on the loopback interface. The client reads HF_ENDPOINT on import, hence processes."""
+"""Downloads and uploads, with a small hub on loopback. The client reads HF_ENDPOINT on import, hence processes."""
 
+import base64
 import hashlib
 import json
 import os
@@ -12,13 +13,14 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from helpers import process
+from helpers import job, process, refused
 
 from tunekit import UserError
 from tunekit.hub import model_folder
 
 COMMIT = "a" * 40
 TOKEN = "hf_made_up"
+RECEIVED = {}
 FILES = {
     "config.json": b"{}",
     "model.safetensors": b"weights",
@@ -47,6 +49,19 @@ class Hub(BaseHTTPRequestHandler):
             self.reply(200, FILES[name], {"X-Repo-Commit": COMMIT, "ETag": f'"{oid(FILES[name])}"'})
 
     do_HEAD = do_GET
+
+    def do_POST(self):
+        """Takes uploads to acme/tuned, and records what it was sent."""
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        action, host = urlsplit(self.path).path.removesuffix("/main").rpartition("/")[2], self.headers["Host"]
+        RECEIVED[action] = [json.loads(line) for line in body.splitlines()]
+        if action != "validate-yaml" and self.headers["Authorization"] != f"Bearer {TOKEN}":
+            return self.reply(403, b"{}")
+        files = RECEIVED[action][0].get("files", [])
+        answer = {"url": f"http://{host}/acme/tuned", "commitOid": COMMIT}
+        answer["commitUrl"] = f"{answer['url']}/commit/{COMMIT}"
+        answer["files"] = [{"path": each["path"], "uploadMode": "regular", "shouldIgnore": False} for each in files]
+        self.reply(200, json.dumps(answer).encode())
 
     def reply(self, status, body, headers=None):
         self.send_response(status)
@@ -137,3 +152,28 @@ def test_a_local_folder_wins_and_a_path_is_not_taken_for_a_hub_id():
         model_folder("acme/open/config.json")
     with pytest.raises(UserError, match=r"no model folder '\./absent'"):
         model_folder("./absent")
+
+
+def test_an_export_is_uploaded_privately(model_of, monkeypatch):
+    step = "export=[{_component_: tunekit.export.HF, hub_repo: acme/tuned}]"
+    assert "OWNER/NAME" in refused("run", *job(model_of("qwen2"), step.replace("acme/", "")))
+    assert "hf auth login" in process("run", *job(model_of("qwen2"), step)).stderr
+    assert not Path("out").exists()
+
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setenv("HF_HUB_DISABLE_XET", "1")
+    result = process("run", *job(model_of("qwen2"), step))
+    assert result.returncode == 0, result.stderr
+    assert RECEIVED["create"][0].get("private") or RECEIVED["create"][0]["visibility"] == "private"
+    sent = {each["value"]["path"]: each["value"]["content"] for each in RECEIVED["commit"] if each["key"] == "file"}
+    assert {name: base64.b64decode(data) for name, data in sent.items()} == {
+        path.name: path.read_bytes() for path in Path("out/hf").glob("[!.]*")
+    }
+
+
+def test_a_refused_upload_keeps_the_export(run_of, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_read_only")
+    result = process("export", run_of("qwen2"), "--format", "hf", "--output", "hf", "--hub-repo", "acme/tuned")
+    assert result.returncode == 2
+    assert "hf upload acme/tuned hf --private" in result.stderr
+    assert Path("hf/model.safetensors").is_file()

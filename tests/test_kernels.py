@@ -10,7 +10,7 @@ from reference import gap, loaded_engine, loss_and_gradients, random_tree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tunekit.adapters.lora import LoRALinear
+from tunekit.adapters.lora import AdapterSpec, LoRALinear
 from tunekit.batch import build_batch
 from tunekit.losses import ChunkedCrossEntropy
 from tunekit.modules import attention_flex
@@ -77,7 +77,7 @@ def test_a_large_narrow_weight_is_converted_in_blocks():
 
 @pytest.mark.parametrize("dropout", [0.0, 0.4])
 def test_lora(dropout):
-    layer, x = LoRALinear(frozen_linear(20, 30, bias=True), rank=4, alpha=12, dropout=dropout), randn(9, 20)
+    layer, x = LoRALinear(frozen_linear(20, 30, bias=True), AdapterSpec(4, 12, dropout)), randn(9, 20)
     a, b = layer.lora_A, layer.lora_B
     a.data.normal_(), b.data.normal_()
     torch.manual_seed(1)

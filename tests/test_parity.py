@@ -50,6 +50,12 @@ def test_each_family(model_of, family, adapt_head):
     assert_all_agree(model_of(family), random_examples([2, 7, 49, 64, 200]), apply_lora_to_output=adapt_head)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("kind", [["use_dora"], ["use_rslora"], ["use_dora", "use_rslora", "apply_lora_to_output"]])
+def test_dora_and_rank_stabilised_lora(model_of, family, kind):
+    assert_all_agree(model_of(family), random_examples([7, 90]), **dict.fromkeys(kind, True))
+
+
 def test_real_smollm2(smollm2):
     data = chat_dataset(chat_tokenizer(smollm2), data_files=bundled.SAMPLES / "requests.jsonl")
     assert_all_agree(smollm2, data[:3])
@@ -100,9 +106,10 @@ def test_chunked_scores_equal_those_of_the_full_logits(model_of, adapt_head, len
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("compute", [torch.float32, torch.bfloat16])
-def test_bf16_gradients_are_as_exact_as_those_of_peft(model_of, family, compute):
+@pytest.mark.parametrize("dora", [False, True])
+def test_bf16_gradients_are_as_exact_as_those_of_peft(model_of, family, compute, dora):
     folder, examples = model_of(family), random_examples([90, 150, 33, 200])
-    engine = loaded_engine(folder, dtype="bf16", backend={"compute": compute})
+    engine = loaded_engine(folder, dtype="bf16", backend={"compute": compute}, use_dora=dora)
 
     def flat(gradients):
         return torch.cat([gradients[key].flatten() for key in sorted(gradients)])

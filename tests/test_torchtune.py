@@ -179,8 +179,7 @@ def test_the_disk_logger_leaves_only_metrics_jsonl():
 @pytest.mark.parametrize(
     ("override", "expected"),
     [
-        ("model.use_dora=true", "model.use_dora: tunekit does not support"),
-        ("model.quantize_base=true", "model.quantize_base: tunekit does not support"),
+        ("tokenizer.prompt_template=x", "tokenizer.prompt_template: tunekit does not support"),
         ("model=torchtune.models.qwen2_5.qwen2_5_3b", "Did you mean 'torchtune.models.qwen2_5.lora_qwen2_5_3b'?"),
         ("dataset=torchtune.datasets.alpaca_dataset", "does not support torchtune.datasets.alpaca_dataset"),
         ("tokenizer.prompt_template=torchtune.data.ChatMLTemplate", "tokenizer.prompt_template: tunekit does not"),

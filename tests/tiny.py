@@ -35,7 +35,7 @@ LLAMA2_TEMPLATE = (
     "{% else %}{{ '<<SYS>>\\n' + message.content + '\\n<</SYS>>\\n\\n' }}{% endif %}{% endfor %}"
 )
 WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,%d}"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
@@ -48,7 +48,7 @@ def write_tokenizer(family, folder):
     """Returns the id of the end-of-turn token."""
     qwen = family.startswith("qwen")
     tokenizer = Tokenizer(models.BPE())
-    words = pre_tokenizers.Split(Regex(WORDS % (1 if qwen else 3)), "isolated")
+    words = pre_tokenizers.Split(Regex(WORDS % ("" if qwen else "{1,3}")), "isolated")
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([words, to_bytes]), decoders.ByteLevel()
     corpus = [*(SAMPLES / "requests.jsonl").read_text().splitlines(), *["system\n\n assistant\n\n\n  user"] * 50]

@@ -1,7 +1,8 @@
-"""Turns a model's `source`, a folder or a Hugging Face hub id, into a local folder."""
+"""Turns a model's `source`, a folder or a Hugging Face hub id, into a local folder; and uploads a folder."""
 
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cache
@@ -12,6 +13,7 @@ from tunekit.errors import UserError
 
 _SETTINGS = ("*.json", "*.jinja", "merges.txt", "original/tokenizer.model")
 _WEIGHTS = ("model*.safetensors",)
+_LOGIN = "log in with `hf auth login` or set HF_TOKEN"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -49,7 +51,6 @@ def download(
     """Download files of a hub model into `folder`, or else into the hub's cache."""
     from huggingface_hub import errors, model_info, snapshot_download
 
-    login = "log in with `hf auth login` or set HF_TOKEN"
     try:
         if folder is not None:
             model_info(repo, token=token)  # when the hub fails, snapshot_download passes off any non-empty folder
@@ -62,19 +63,48 @@ def download(
         )
     except errors.GatedRepoError as error:
         raise UserError(
-            f"{repo} is a gated model. Accept its licence at https://huggingface.co/{repo}, then {login}."
+            f"{repo} is a gated model. Accept its licence at https://huggingface.co/{repo}, then {_LOGIN}."
         ) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise UserError(
-            f"'{repo}' is neither a folder nor a model on the hub. Check the name; if the model is private, {login}."
+            f"'{repo}' is neither a folder nor a model on the hub. Check the name; if the model is private, {_LOGIN}."
         ) from error
     except Exception as error:  # the hub lets through the errors of its HTTP client, which changes between versions
-        reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UserError(
-            f"Could not download {repo} ({reason}). Check the name, the network and the free disk space. "
-            f"If the model is gated or private, {login}. A local model folder works in place of the name."
+            f"Could not download {repo} ({_first_line(error)}). Check the name, the network and the free disk space. "
+            f"If the model is gated or private, {_LOGIN}. A local model folder works in place of the name."
         ) from error
     return Path(found)
+
+
+def check_upload(repo: str) -> None:
+    from huggingface_hub import get_token
+
+    if not _HUB_ID.fullmatch(repo):
+        raise UserError(f"'{repo}' is not a hub repository's name. Write it as OWNER/NAME.")
+    if get_token() is None:
+        raise UserError(f"Uploading to {repo} needs a token that may write: {_LOGIN}.")
+
+
+def upload(folder: Path, repo: str, *, public: bool) -> str:
+    """Returns the model's address. A repository that exists keeps its visibility."""
+    from huggingface_hub import HfApi
+
+    api = HfApi()
+    try:
+        address = api.create_repo(repo, private=not public, exist_ok=True)
+        api.upload_folder(repo_id=repo, folder_path=folder, ignore_patterns=[".*"])
+    except Exception as error:  # as in download
+        retry = shlex.join(["hf", "upload", repo, str(folder), *["--private"] * (not public)])
+        raise UserError(
+            f"Could not upload to {repo} ({_first_line(error)}). The export is whole. Check the network and that your "
+            f"token may write, then run: {retry}"
+        ) from error
+    return str(address)
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error.__cause__ or error).strip().partition("\n")[0]
 
 
 def has_weights(source: str | Path) -> bool:

@@ -28,13 +28,13 @@ def recorded_settings(run: Path) -> dict[str, Any] | None:
 
 def record_settings(run: Path, settings: Mapping[str, Any]) -> None:
     (run / "metrics.jsonl").touch()
-    replace_text(run / "config.yaml", OmegaConf.to_yaml(_escaped(settings)))
+    replace_text(run / "config.yaml", OmegaConf.to_yaml(escaped(settings)))
 
 
-def _escaped(value: Any) -> Any:
+def escaped(value: Any) -> Any:
     """Text that holds `${` must read back as text."""
     if isinstance(value, Mapping):
-        return {key: _escaped(item) for key, item in value.items()}
+        return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_escaped(item) for item in value]
+        return [escaped(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

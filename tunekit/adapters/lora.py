@@ -1,6 +1,6 @@
 """LoRA: a frozen linear layer plus a trained low-rank update."""
 
-from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,48 +10,51 @@ from torch import Tensor, nn
 from tunekit.modules.linear import Linear, input_gradient, product
 
 
-class LoRALinear(Linear):
-    """`y = base(x) + alpha / rank * B A dropout(x)`. The weight and bias keep their names; A and B are fp32."""
+@dataclass(frozen=True)
+class AdapterSpec:
+    rank: int
+    alpha: float
+    dropout: float = 0.0
+    dora: bool = False
+    rank_stabilised: bool = False
 
-    def __init__(self, base: Linear, rank: int, alpha: float, dropout: float) -> None:
+    @property
+    def scale(self) -> float:
+        return self.alpha / (self.rank**0.5 if self.rank_stabilised else self.rank)
+
+
+class LoRALinear(Linear):
+    """`y = base(x) + scale * B A dropout(x)`. The weight and bias keep their names; A and B are fp32."""
+
+    def __init__(self, base: Linear, spec: AdapterSpec) -> None:
         super().__init__(base.in_features, base.out_features, device="meta")
-        self.weight, self.bias = base.weight, base.bias
-        self.rank, self.alpha, self.dropout = rank, alpha, dropout
-        self.scale = alpha / rank
-        self.lora_A = nn.Parameter(base.weight.new_empty(rank, self.in_features, dtype=torch.float32))
-        self.lora_B = nn.Parameter(base.weight.new_empty(self.out_features, rank, dtype=torch.float32))
+        self.weight, self.bias, self.quantised = base.weight, base.bias, base.quantised
+        self.spec, self.enabled = spec, True
+        self.lora_A = nn.Parameter(base.weight.new_empty(spec.rank, self.in_features, dtype=torch.float32))
+        self.lora_B = nn.Parameter(base.weight.new_empty(self.out_features, spec.rank, dtype=torch.float32))
 
     def initialise(self, generator: torch.Generator) -> None:
         """B starts at zero, so the model starts as its base. A is drawn on the CPU, the same for every device."""
         bound = self.in_features**-0.5
-        first = torch.empty(self.rank, self.in_features).uniform_(-bound, bound, generator=generator)
+        first = torch.empty(self.lora_A.shape).uniform_(-bound, bound, generator=generator)
         self.lora_A = nn.Parameter(first.to(self.weight.device))
-        self.lora_B = nn.Parameter(torch.zeros(self.out_features, self.rank, device=self.weight.device))
+        self.lora_B = nn.Parameter(torch.zeros(self.lora_B.shape, device=self.weight.device))
 
     def forward(self, input: Tensor) -> Tensor:
-        dropped = F.dropout(input, self.dropout) if self.training and self.dropout else None
-        output: Tensor = _LoRA.apply(input, dropped, self.weight, self.bias, self.lora_A, self.lora_B, self.scale)
+        if not self.enabled:
+            return super().forward(input)
+        dropout = self.spec.dropout
+        return self._adapted(input, F.dropout(input, dropout) if self.training and dropout else None)
+
+    def _adapted(self, x: Tensor, dropped: Tensor | None) -> Tensor:
+        return self._low_rank(x, dropped, self.bias)
+
+    def _low_rank(self, x: Tensor, dropped: Tensor | None, bias: Tensor | None) -> Tensor:
+        output: Tensor = _LoRA.apply(x, dropped, self.weight, bias, self.lora_A, self.lora_B, self.spec.scale)
         return output
 
-    @torch.no_grad()
-    def merged_weight(self) -> Tensor:
-        """A new weight that holds the update, rounded once to the frozen weight's dtype."""
-        merged = torch.empty_like(self.weight, device="cpu")
-        for rows, weight, second in zip(*(x.split(4096) for x in (merged, self.weight, self.lora_B)), strict=True):
-            rows.copy_(torch.addmm(weight.float(), second, self.lora_A, alpha=self.scale))
-        return merged
-
-
-def add_lora(model: nn.Module, targets: Collection[str], rank: int, alpha: float, dropout: float) -> None:
-    """Freeze the model, and adapt each linear layer whose own name is in `targets`."""
-    model.requires_grad_(False)
-    for path, module in list(model.named_modules()):
-        if isinstance(module, Linear) and path.rpartition(".")[2] in targets:
-            model.set_submodule(path, LoRALinear(module, rank, alpha, dropout))
-
-
-def adapters(model: nn.Module) -> dict[str, LoRALinear]:
-    return {path: module for path, module in model.named_modules() if isinstance(module, LoRALinear)}
+    def _merge(self, rows: slice, block: Tensor) -> Tensor:
+        return torch.addmm(block, self.lora_B[rows], self.lora_A, alpha=self.spec.scale)
 
 
 class _LoRA(torch.autograd.Function):
@@ -82,7 +85,7 @@ class _LoRA(torch.autograd.Function):
         grad_narrow = (b.to(grad.dtype).T @ grad.T).mul_(ctx.scale)
         grad_x = grad_dropped = None
         if ctx.needs_input_grad[0]:
-            grad_x = input_gradient(grad, weight)
+            grad_x = input_gradient(grad, weight, source.shape[1])
             if ctx.has_dropout:
                 grad_dropped = grad_narrow.T @ a
             else:

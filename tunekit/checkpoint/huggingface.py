@@ -1,5 +1,6 @@
 """Fills a decoder from a Hugging Face model, and writes the result for PEFT and for transformers."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -9,14 +10,16 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from tunekit.adapters.lora import adapters
-from tunekit.checkpoint.peft import check_adapter, write_adapter
+from tunekit.adapters.swap import adapters
+from tunekit.checkpoint.peft import check_adapter, load_adapter, write_adapter
 from tunekit.checkpoint.weights import WeightFiles, write_weights
 from tunekit.disk import user_path
 from tunekit.errors import UserError
 from tunekit.hub import model_folder
 from tunekit.models.decoder import Decoder
 from tunekit.models.spec import rope_parameters
+from tunekit.modules.linear import Linear
+from tunekit.modules.nf4 import quantise
 from tunekit.text import read_json, write_json
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -49,11 +52,17 @@ class HFCheckpointer:
     def files(self) -> WeightFiles:
         return WeightFiles(model_folder(self.source, weights=True), self._names)
 
+    @property
+    def base(self) -> str:
+        """The hub id, or the folder's whole path."""
+        local = user_path(self.source)
+        return str(local.resolve() if local.is_dir() else self.source)
+
     def check(self, model: Decoder) -> None:
         """Compare the files' headers with the model."""
         if self.first_adapter:
             check_adapter(model, self.first_adapter)
-        wanted = {key: tuple(weight.shape) for key, weight in base_weights(model).items()}
+        wanted = base_shapes(model)
         # Some Llama 2 files store RoPE's frequencies, and some tied models a copy of the embedding.
         found = {key: shape for key, shape in self.files.shapes.items() if not key.endswith("rotary_emb.inv_freq")}
         if model.spec.tied:
@@ -71,8 +80,8 @@ class HFCheckpointer:
                 "Check that model.source and checkpointer.source name the same, complete model."
             )
 
-    def load(self, model: Decoder, device: torch.device, dtype: torch.dtype) -> None:
-        """Fill a model on the meta device, one tensor at a time."""
+    def load(self, model: Decoder, device: torch.device, dtype: torch.dtype, seed: int = 0) -> None:
+        """Fill a model on the meta device, one tensor at a time. `seed` draws its adapters."""
         self.check(model)
         if (
             model.spec.tied
@@ -86,29 +95,34 @@ class HFCheckpointer:
         digest = xxhash.xxh3_128(f"{float(model.spec.rope.base)} {model.spec.norm_eps}".encode())
         for key, weight in sorted(base_weights(model).items()):
             owner, _, name = key.rpartition(".")
-            stored = self.files.read(key)
+            module, stored = model.get_submodule(owner), self.files.read(key)
             digest.update(stored.view(torch.uint8).numpy().data)
-            setattr(model.get_submodule(owner), name, nn.Parameter(stored.to(device, dtype), weight.requires_grad))
+            is_quantised = name == "weight" and isinstance(module, Linear) and module.quantised
+            loaded = quantise(stored.to(device)) if is_quantised else stored.to(device, dtype)
+            setattr(module, name, nn.Parameter(loaded, weight.requires_grad))
         model.tie_head()
         self.fingerprint = digest.hexdigest()
+        generator = torch.Generator().manual_seed(seed)
+        for layer in adapters(model).values():
+            layer.initialise(generator)
+        if self.first_adapter:
+            load_adapter(model, self.first_adapter)
 
     def save_adapter(self, model: Decoder, folder: Path) -> None:
-        local = user_path(self.source)
-        write_adapter(model, folder, base=str(local.resolve() if local.is_dir() else self.source))
+        write_adapter(model, folder, base=self.base)
 
-    def save_model(self, model: Decoder, folder: Path, stop_ids: Sequence[int]) -> None:
+    def save_model(
+        self, model: Decoder, folder: Path, stop_ids: Sequence[int], dtype: torch.dtype | None = None
+    ) -> None:
         """Write the model with its adapters merged in. The live model is left as it is."""
-        layers = {f"{path}.weight": layer for path, layer in adapters(model).items()}
-        weights = base_weights(model)
-        if HEAD in layers:  # an adapted head differs from the embedding, so it is saved untied
-            weights[HEAD] = model.lm_head.weight
-        sizes = {key: weight.nbytes for key, weight in weights.items()}
-        write_weights(folder, sizes, lambda key: layers[key].merged_weight() if key in layers else weights[key])
+        dtype, shapes = dtype or model.model.embed_tokens.weight.dtype, merged_shapes(model)
+        sizes = {key: math.prod(shape) * dtype.itemsize for key, shape in shapes.items()}
+        write_weights(folder, sizes, lambda key: dense_weight(model, key, dtype))
 
         base = model_folder(self.source)
-        dtype = str(weights[EMBEDDING].dtype).removeprefix("torch.")
+        name = str(dtype).removeprefix("torch.")
         config = read_json(base / "config.json")
-        changed = {"tie_word_embeddings": HEAD not in weights, "dtype": dtype, "torch_dtype": dtype}
+        changed = {"tie_word_embeddings": HEAD not in shapes, "dtype": name, "torch_dtype": name}
         write_json(folder / "config.json", config | _both_rope_layouts(config) | changed)
         generation = read_json(path) if (path := base / "generation_config.json").is_file() else {}
         generation.pop("_from_model_config", None)  # with it, transformers may take config.json's stop ids instead
@@ -118,6 +132,29 @@ class HFCheckpointer:
 def base_weights(model: Decoder) -> dict[str, Tensor]:
     """The weights that a checkpoint holds: no adapters, and a tied head only as the embedding."""
     return {key: weight for key, weight in model.named_parameters() if ".lora_" not in key}
+
+
+def base_shapes(model: Decoder) -> dict[str, tuple[int, ...]]:
+    """Those of `base_weights` in a file, where none is quantised."""
+    linear = {f"{path}.weight": each for path, each in model.named_modules() if isinstance(each, Linear)}
+    return {
+        key: (linear[key].out_features, linear[key].in_features) if key in linear else tuple(weight.shape)
+        for key, weight in base_weights(model).items()
+    }
+
+
+def merged_shapes(model: Decoder) -> dict[str, tuple[int, ...]]:
+    """An adapted head differs from the embedding, so a merged model holds it even if the base ties the two."""
+    shapes = base_shapes(model)
+    return shapes | ({HEAD: shapes[EMBEDDING]} if "lm_head" in adapters(model) else {})
+
+
+def dense_weight(model: Decoder, key: str, dtype: torch.dtype, *, merged: bool = True) -> Tensor:
+    """One weight on the CPU, dequantised. It may be the live tensor itself, so it must not be changed."""
+    owner, _, name = key.rpartition(".")
+    if isinstance(module := model.get_submodule(owner), Linear) and name == "weight":
+        return module.dense_weight(dtype, merged=merged)
+    return model.get_parameter(key).detach().to("cpu", dtype)
 
 
 def _both_rope_layouts(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,36 +1,45 @@
 """Adapters in PEFT's format."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tunekit.adapters.lora import adapters
+from tunekit.adapters.lora import AdapterSpec
+from tunekit.adapters.swap import adapter_spec, adapters
 from tunekit.checkpoint.weights import WeightFiles, write_tensors
 from tunekit.errors import UserError
 from tunekit.models.decoder import Decoder
 from tunekit.text import read_json, write_json
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_UNSUPPORTED = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save")
+_NF4 = "base_quantization.json"  # a file of its own, since PEFT warns of keys that it does not know
+_NF4_VERSION = 1
+_UNSUPPORTED = ("rank_pattern", "alpha_pattern", "modules_to_save")
+_TENSOR_NAMES = {"lora_A": "lora_A.weight", "lora_B": "lora_B.weight", "lora_magnitude_vector": "lora_magnitude_vector"}
 
 
 def write_adapter(model: Decoder, folder: Path, base: str) -> None:
-    first = next(iter(adapters(model).values()))
+    spec = next(iter(adapters(model).values())).spec
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
         "target_modules": sorted({path.rpartition(".")[2] for path in adapters(model)}),
-        "r": first.rank,
-        "lora_alpha": int(first.alpha) if first.alpha == int(first.alpha) else first.alpha,
-        "lora_dropout": first.dropout,
+        "r": spec.rank,
+        "lora_alpha": int(spec.alpha) if spec.alpha == int(spec.alpha) else spec.alpha,
+        "lora_dropout": spec.dropout,
+        "use_dora": spec.dora,
+        "use_rslora": spec.rank_stabilised,
         "bias": "none",
         "inference_mode": True,
     }
     write_json(folder / CONFIG, config)
     write_tensors(folder / WEIGHTS, _tensors(model))
+    if model.quantised:
+        write_json(folder / _NF4, {"format_version": _NF4_VERSION, "type": "nf4"})
 
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
@@ -40,19 +49,33 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
     unsupported = [key for key in _UNSUPPORTED if config.get(key)]
     if config.get("peft_type") != "LORA" or unsupported:
         what = ", ".join(unsupported) or config.get("peft_type")
-        raise UserError(f"The adapter in {folder} uses {what}, but tunekit reads only plain LoRA.")
+        raise UserError(f"The adapter in {folder} uses {what}, but tunekit reads only LoRA and DoRA of one rank.")
     return config
+
+
+def spec_of(config: dict[str, Any]) -> AdapterSpec:
+    """Without dropout, which belongs to a run and not to its result."""
+    return AdapterSpec(
+        config["r"], config["lora_alpha"], 0, bool(config.get("use_dora")), bool(config.get("use_rslora"))
+    )
+
+
+def needs_nf4(folder: Path) -> bool:
+    """Whether the adapter was trained on a quantised base."""
+    if (found := (folder / _NF4).is_file()) and read_json(folder / _NF4).get("format_version", 1) > _NF4_VERSION:
+        raise UserError(f"{folder / _NF4} is from a later tunekit. Upgrade tunekit.")
+    return found
 
 
 def check_adapter(model: Decoder, folder: Path) -> WeightFiles:
     config, files = read_adapter_config(folder), WeightFiles(folder, [WEIGHTS])
-    first = next(iter(adapters(model).values()))
+    saved, own = spec_of(config), adapter_spec(model)
     shapes = {key: tuple(tensor.shape) for key, tensor in _tensors(model).items()}
-    if files.shapes != shapes or config["lora_alpha"] != first.alpha:
+    if own is None or files.shapes != shapes or saved != replace(own, dropout=0):
         raise UserError(
-            f"The adapter in {folder} does not fit this model. It has lora_rank {config['r']} and lora_alpha "
-            f"{config['lora_alpha']} on {config['target_modules']} of {config.get('base_model_name_or_path')}. "
-            "Set the same under 'model'."
+            f"The adapter in {folder} does not fit this model. It has lora_rank {saved.rank} and lora_alpha "
+            f"{saved.alpha} on {config['target_modules']} of {config.get('base_model_name_or_path')}, with "
+            f"use_dora={saved.dora} and use_rslora={saved.rank_stabilised}. Set the same under 'model'."
         )
     return files
 
@@ -66,7 +89,8 @@ def load_adapter(model: Decoder, folder: Path) -> None:
 
 def _tensors(model: Decoder) -> dict[str, Tensor]:
     return {
-        f"base_model.model.{path}.{name}.weight": getattr(layer, name)
+        f"base_model.model.{path}.{_TENSOR_NAMES[name]}": tensor
         for path, layer in adapters(model).items()
-        for name in ("lora_A", "lora_B")
+        for name, tensor in layer.named_parameters()
+        if name in _TENSOR_NAMES
     }

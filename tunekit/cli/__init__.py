@@ -38,6 +38,8 @@ for command in (
     runs.validate,
     results.chat,
     results.report,
+    results.export,
+    files.import_config,
     files.ls,
     files.cp,
     files.cat,

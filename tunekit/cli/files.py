@@ -1,6 +1,8 @@
-"""Commands that list, show and fetch files."""
+"""Commands that list, show, fetch and convert files."""
 
+import shlex
 import shutil
+import tempfile
 from pathlib import Path
 
 import click
@@ -87,3 +89,35 @@ def download(repo: str, output_dir: Path | None, hf_token: str | None, ignore_pa
     patterns = [each.strip() for each in ignore_patterns.split(",") if each.strip()]
     hub.download(repo, folder, ignore=patterns, token=hf_token)
     click.echo(f"Downloaded {repo} to {folder}")
+
+
+@click.command("import")
+@click.argument("file")
+@click.option("--output", required=True, metavar="CONFIG.yaml")
+@click.option("-f", "--force", is_flag=True, help="Replace the output if it exists.")
+def import_config(file: str, output: str, force: bool) -> None:
+    """Turn an Olive recipe into a native config."""
+    from tunekit.compat.importing import import_file
+    from tunekit.disk import replace_text
+    from tunekit.launch import load_config
+    from tunekit.terminal import note
+
+    source, target = user_path(file), user_path(output)
+    imported = import_file(source)
+    with tempfile.TemporaryDirectory() as scratch:
+        replace_text(trial := Path(scratch, "imported.yaml"), imported.text())
+        try:
+            load_config(trial)
+        except UserError as error:
+            raise UserError(f"Cannot import {source}, because in its native form {error}") from error
+    if target.exists() and (not force or target.samefile(source)):
+        raise UserError(f"{target} exists. Choose another name{'' if force else ', or add --force to replace it'}.")
+    try:
+        replace_text(target, imported.text())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot write {target}: {getattr(error, 'strerror', None) or error}.") from error
+    for message in imported.notes:
+        note(message)
+    click.echo(
+        f"Wrote {target}. To run it:\n  {shlex.join(['tunekit', 'run', imported.recipe, '--config', str(target)])}"
+    )

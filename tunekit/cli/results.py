@@ -1,4 +1,4 @@
-"""Commands that look at what a run made: talk to it, or draw its report."""
+"""Commands that look at what a run made: talk to it, draw its report, or export it."""
 
 import sys
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from tunekit.errors import UserError
 @click.option("--top-p", type=float)
 @click.option("--seed", type=click.IntRange(0, 2**63 - 1))
 @click.option("--device", default="auto", show_default=True)
-@click.option("--dtype", type=click.Choice(["auto", "bf16", "fp32"]), default="auto", show_default=True)
+@click.option("--dtype", type=click.Choice(["auto", "bf16", "fp16", "fp32"]), default="auto", show_default=True)
 def chat(
     source: str, prompt: str | None, system: str | None, checkpoint: str | None, device: str, dtype: str, **sampled: Any
 ) -> None:
@@ -82,3 +82,41 @@ def report(runs: tuple[Path, ...], output: Path | None) -> None:
     except OSError as error:
         raise UserError(f"Cannot write {output}: {error.strerror}.") from error
     click.echo(f"Report: {output}")
+
+
+@click.command()
+@click.argument("source", metavar="RUN_DIR")
+@click.option("--format", "kind", required=True, type=click.Choice(["hf", "onnx", "gguf"], case_sensitive=False))
+@click.option("--output", required=True, help="A new folder.")
+@click.option(
+    "--dtype", help="hf: bf16, fp16 or fp32, by default the run's. onnx: fp32 or fp16. gguf: f16, bf16, q8_0 or q4_k_m."
+)
+@click.option("--checkpoint", metavar="best|N", help="A checkpoint of the run, in place of its final weights.")
+@click.option("--merge", is_flag=True, help="onnx: merge the adapter into the graph.")
+@click.option("--provider", type=click.Choice(["cpu", "cuda"]), help="onnx: what will run it. By default the CPU.")
+@click.option("--hub-repo", metavar="OWNER/NAME", help="hf: upload the result, as a private model.")
+@click.option("--public", is_flag=True, help="hf: make that upload public.")
+def export(source: str, kind: str, output: str, checkpoint: str | None, **options: Any) -> None:
+    """Write a run's result for another runtime, and verify it there."""
+    import inspect
+
+    from tunekit.config.registry import check_type
+    from tunekit.disk import user_path
+    from tunekit.export import GGUF, HF, ONNX
+    from tunekit.export.base import refuse_unless_free
+    from tunekit.generation.loading import describe_trained
+
+    component = {"hf": HF, "onnx": ONNX, "gguf": GGUF}[kind]
+    given = {name: value for name, value in options.items() if value}
+    accepted = inspect.signature(component).parameters
+    if foreign := given.keys() - accepted.keys():
+        raise UserError(f"--{min(foreign).replace('_', '-')} does not apply to --format {kind}. Remove it.")
+    if "dtype" in given:
+        choices = accepted["dtype"].annotation
+        given["dtype"] = check_type(given["dtype"].lower(), choices, f"--dtype for {kind}")
+    step, folder = component(**given), user_path(output)
+    refuse_unless_free(folder, "--output")
+    trained = describe_trained(source, checkpoint, "cpu", None)
+    step.check(trained)
+    trained.load()
+    step.export(trained, folder)

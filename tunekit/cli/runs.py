@@ -40,6 +40,7 @@ def run(recipe: str, config: str, overrides: tuple[str, ...]) -> None:
 def check(recipe: str, config: str, overrides: tuple[str, ...], as_json: bool, dump: Path | None) -> None:
     """Show what a run would learn and cost, without loading the weights."""
     from tunekit import launch
+    from tunekit.export import Export
     from tunekit.preflight import display
     from tunekit.preflight.report import examine
     from tunekit.training import Trainer
@@ -49,6 +50,9 @@ def check(recipe: str, config: str, overrides: tuple[str, ...], as_json: bool, d
         if not isinstance(trainer, Trainer):
             raise UserError(f"{recipe} trains nothing, so there is nothing to check. Use `tunekit validate`.")
         trainer.engine.choose_plan(trainer.data)
+        for hook in trainer.hooks:
+            if isinstance(hook, Export):
+                hook.check_needs(trainer)
         report = examine(trainer, download=False)
     if dump:
         _dump(trainer, dump)

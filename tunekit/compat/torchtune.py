@@ -79,7 +79,6 @@ _SIZES = {
 }
 _MODEL = Rule(
     "tunekit.models.lora_decoder",
-    off_only=("use_dora", "quantize_base"),
     finish=_model_source,
     remark="the architecture comes from the checkpoint's config.json, and adapters are fp32",
 )

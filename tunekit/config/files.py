@@ -111,6 +111,8 @@ def _expanded(key: str, value: Any) -> Any:
         return value
     if isinstance(value, list):
         return [_expanded(key, item) for item in value]
+    if key == "export" and value in ("hf", "onnx", "gguf"):  # as the command names them
+        value = f"tunekit.export.{value.upper()}"
     return {COMPONENT: value} if _is_literal(value) else value
 
 

@@ -42,7 +42,7 @@ TYPES: dict[str, Any] = {
     "time_limit": Annotated[float, Gt(0)] | str | None,
     "clip_grad_norm": Annotated[float, Gt(0)] | None,
     "device": str,
-    "dtype": Literal["bf16", "fp32", "auto"],
+    "dtype": Literal["bf16", "fp16", "fp32", "auto"],
     "compile": bool,
     "enable_activation_checkpointing": bool | None,
     "enable_activation_offloading": bool,
@@ -65,9 +65,10 @@ COMPONENTS = {
     "profiler": 0,
     "hooks": 0,
     "metrics": 0,
+    "export": 0,
 }
 _TRAINING = ("model", "tokenizer", "checkpointer", "dataset", "optimizer")
-_MAY_BE_LISTS = ("dataset", "dataset_val", "metric_logger", "hooks", "metrics")
+_MAY_BE_LISTS = ("dataset", "dataset_val", "metric_logger", "hooks", "metrics", "export")
 # Used while the config loads, so a recipe need not read them.
 CONSUMED = frozenset({"config_version", "base_model", "batch_size", "gradient_accumulation_steps", "start_date"})
 
@@ -104,7 +105,7 @@ def settle(values: dict[str, Any]) -> Config:
     values["time_limit"] = _seconds(values["time_limit"])
     if not re.fullmatch(DEVICE, values["device"]):
         raise UserError(f"device cannot be {values['device']!r}. Choose cpu, cuda, cuda:N, mps or auto.")
-    for key in ("hooks", "metrics"):
+    for key in ("hooks", "metrics", "export"):
         values[key] = values[key] if isinstance(values[key], list) else list(filter(None, [values[key]]))
     # A recipe with keys of its own need not train. If it does ask for one of these, it is told that there is none.
     if values.keys() - TYPES.keys() - COMPONENTS.keys() and not any(values[key] for key in _TRAINING):

@@ -3,6 +3,7 @@
 from tunekit.data.chat_data import chat_dataset
 from tunekit.data.loader import Loader
 from tunekit.data.split import hold_out
+from tunekit.data.text_data import text_dataset
 from tunekit.data.tokenizer import chat_tokenizer
 
-__all__ = ["Loader", "chat_dataset", "chat_tokenizer", "hold_out"]
+__all__ = ["Loader", "chat_dataset", "chat_tokenizer", "hold_out", "text_dataset"]

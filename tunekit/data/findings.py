@@ -11,6 +11,7 @@ FINDINGS: dict[str, tuple[Literal["dropped", "cut", "flagged"], str]] = {
     "prompt_too_long": ("dropped", "dropped, since the prompt alone fills tokenizer.max_seq_len"),
     "too_long": ("dropped", "dropped as longer than tokenizer.max_seq_len"),
     "cut_right": ("cut", "cut at tokenizer.max_seq_len; no stop token is taught at a cut"),
+    "cut_at_block": ("cut", "cut at dataset.block_size"),
     "cut_left": ("cut", "cut at the start to fit tokenizer.max_seq_len"),
     "unanswered": ("flagged", "with a trailing unanswered turn, which is removed"),
     "opening_reply": ("flagged", "with a reply as the first turn, which is kept as context and not trained"),

@@ -21,7 +21,7 @@ from tunekit.data.vocabulary import Encoded
 from tunekit.errors import UserError
 
 _BATCH_CHARACTERS = 500_000
-_TEXT_PROMPT_TOKENS = 64  # of a plain text, for the model to continue in a sample
+TEXT_PROMPT_TOKENS = 64  # of a plain text, for the model to continue in a sample
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +62,7 @@ class Preparation:
         self._findings.origins = list(self._origins)
 
     def _note(self, reason: str, record: Record) -> None:
-        self._findings.add(reason, _origin(record), record.number)
+        self._findings.add(reason, record.counted_in, record.number)
 
     def _render_or_skip(self, record: Record) -> _Pending | None:
         try:
@@ -121,20 +121,16 @@ class Preparation:
                 reply_start = last.token_at(rendered[-1].reply_start)
             else:
                 sequences = [_whole_text(next(encoded).ids, self._tokenizer)]
-                reply_start = min(len(sequences[0]) // 2, _TEXT_PROMPT_TOKENS)
+                reply_start = min(len(sequences[0]) // 2, TEXT_PROMPT_TOKENS)
             sequences, outcome = _limited(sequences, self._tokenizer)
             for reason in filter(None, [outcome, *(conversation.flags if sequences else ())]):
                 self._note(reason, record)
             if sequences:
                 example = Example(sequences, record.row)
-                origin = self._origins.setdefault(_origin(record), len(self._origins))
+                origin = self._origins.setdefault(record.counted_in, len(self._origins))
                 if outcome == "cut_left" or len(sequences) < len(rendered) or reply_start >= len(sequences[-1]):
                     reply_start = 0
                 yield example, (*measure(example), reply_start, *hashes, origin, record.number)
-
-
-def _origin(record: Record) -> str:
-    return f"{record.origin}, {record.unit}"
 
 
 def _plain(message: Message) -> str:

@@ -1,5 +1,6 @@
 """A model's vocabulary, chat template, stop tokens and length limit."""
 
+import copy
 import difflib
 import hashlib
 import json
@@ -87,11 +88,11 @@ class ChatTokenizer:
         self.model_limit: int | None = self._model.get("max_position_embeddings")
         self.max_seq_len = max_seq_len or self.model_limit
         named = self._read("special_tokens_map.json") | {key: value for key, value in self._config.items() if value}
-        self._named = {key: _content(named[key]) for key in _NAMED_TOKENS if named.get(key)}
+        self.named = {key: _content(named[key]) for key in _NAMED_TOKENS if named.get(key)}
         self._source = template or self._own_template()
         self._settings, self._today = settings, today
         # Compiled now, so that a fault in it is not blamed on a row, or found only when the model is saved.
-        self._template = None if self._source is None else ChatTemplate(self._source, self._named | settings, today)
+        self._template = None if self._source is None else ChatTemplate(self._source, self.named | settings, today)
         _check_settings(settings, self._template.names if self._template else set())
 
     @property
@@ -106,7 +107,7 @@ class ChatTokenizer:
     @cached_property
     def special_text(self) -> re.Pattern[str]:
         """Finds special tokens in text."""
-        tokens = {*self.vocabulary.special, *filter(None, [self._named.get("eos_token")])}
+        tokens = {*self.vocabulary.special, *filter(None, [self.named.get("eos_token")])}
         return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
     @cached_property
@@ -130,11 +131,19 @@ class ChatTokenizer:
         except UserError:  # plain text trains without a usable template
             return None
 
+    @property
+    def opens_with_bos(self) -> bool:
+        """Whether a prompt starts with a token that a runtime may add by itself."""
+        if not (opening := self.vocabulary.opening) or self.end_of_turn is None:
+            return bool(opening)
+        text = self.template.render([{"role": "user", "content": "a"}], prompt=True)
+        return "bos_token" in self.named and text.startswith(self.named["bos_token"])
+
     @cached_property
     def own_stop_ids(self) -> list[int]:
         """The tokens on which the model stops as it was published. The first one ends a plain text."""
         stated = [self._read("generation_config.json").get("eos_token_id"), self._model.get("eos_token_id")]
-        ids = [self.vocabulary.id_of(self._named.get("eos_token", ""))]
+        ids = [self.vocabulary.id_of(self.named.get("eos_token", ""))]
         ids += [each for value in stated for each in (value if isinstance(value, list) else [value])]
         return list(dict.fromkeys(each for each in ids if each is not None))
 
@@ -142,10 +151,27 @@ class ChatTokenizer:
     def stop_ids(self) -> list[int]:
         return list(dict.fromkeys(each for each in (*self.own_stop_ids, self.end_of_turn) if each is not None))
 
+    def dated(self, today: date) -> "ChatTokenizer":
+        """A copy whose template prints another date."""
+        other = copy.copy(self)
+        other._today = today
+        other._template = (
+            None if self._source is None else ChatTemplate(self._source, self.named | self._settings, today)
+        )
+        return other
+
+    @property
+    def saved_template(self) -> str | None:
+        """The template's text with the settings built in, for programs that will not pass them."""
+        if self._source is None:
+            return None
+        used = {name: value for name, value in self._settings.items() if name in self.template.names}
+        return with_defaults(self._source, used)
+
     def digest(self) -> str:
         """Changes when any token would."""
         today = self._today if "strftime_now" in (self._source or "") else None
-        parts = [self._source, self._named, self._settings, today, self.max_seq_len, self.truncation, self.own_stop_ids]
+        parts = [self._source, self.named, self._settings, today, self.max_seq_len, self.truncation, self.own_stop_ids]
         return hashlib.sha256((self.vocabulary.definition + json.dumps(parts, default=str)).encode()).hexdigest()
 
     def template_fingerprint(self) -> str:
@@ -160,10 +186,9 @@ class ChatTokenizer:
         (folder / "tokenizer.json").write_text(self.vocabulary.definition, "utf-8")
         # A family's own class would rebuild the pipeline, and for SmolLM2 that loses its splitting of digits.
         plain = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
-        config: dict[str, Any] = self._config | self._named | plain
-        if self._source is not None:
-            used = {name: value for name, value in self._settings.items() if name in self.template.names}
-            config["chat_template"] = with_defaults(self._source, used)
+        config: dict[str, Any] = self._config | self.named | plain
+        if self.saved_template is not None:
+            config["chat_template"] = self.saved_template
             if not json_only:
                 (folder / "chat_template.jinja").write_text(config["chat_template"], "utf-8")
         write_json(folder / "tokenizer_config.json", config)

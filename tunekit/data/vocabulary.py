@@ -16,9 +16,10 @@ from tunekit.text import read_text
 
 # How both families split text into words. Llama 3 keeps up to three digits together and Qwen one.
 _WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,%d}"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+LLAMA_WORDS, QWEN_WORDS = _WORDS % "{1,3}", _WORDS % ""
 
 
 class Encoded(NamedTuple):
@@ -60,7 +61,7 @@ class RankVocabulary(Vocabulary):
 
         super().__init__(tokenizer)
         added = {token.content: index for index, token in tokenizer.get_added_tokens_decoder().items()}
-        self._encoding = tiktoken.Encoding("llama3", pat_str=_WORDS % 3, mergeable_ranks=ranks, special_tokens=added)
+        self._encoding = tiktoken.Encoding("llama3", pat_str=LLAMA_WORDS, mergeable_ranks=ranks, special_tokens=added)
 
     def encode(self, texts: Sequence[str]) -> list[Encoded]:
         return [self._encode(text) for text in texts]
@@ -96,7 +97,7 @@ def _completed(bpe: Any, folder: Path, config: Mapping[str, Any], *, llama: bool
     if str(config.get("tokenizer_class")).startswith("GPT2"):
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     else:
-        words = pre_tokenizers.Split(Regex(_WORDS % (3 if llama else 1)), "isolated")
+        words = pre_tokenizers.Split(Regex(LLAMA_WORDS if llama else QWEN_WORDS), "isolated")
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
         if not llama:

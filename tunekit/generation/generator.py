@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tunekit.adapters.swap import adapters_fixed
 from tunekit.batch import Example, TokenSequence, build_batch
 from tunekit.data.messages import read_turns
 from tunekit.data.tokenizer import ChatTokenizer
@@ -99,15 +100,21 @@ class Generator:
             torch.tensor(list(map(len, prompts)), device=device),
         )
         running = set(range(len(prompts)))
-        for count in range(min(sampling.max_new_tokens, max(1, model.spec.context - max(map(len, prompts))))):
-            tokens = sampling.pick(model(batch, attend, _logits, backend, "none"), random)
-            yield (picked := tokens.tolist())
-            if not (running := {row for row in running if picked[row] not in self._stops}):
-                return
-            attend = cache.extend()  # type: ignore[assignment]
-            batch = replace(
-                batch, tokens=tokens, positions=positions + count, head_select=rows, head_targets=rows, head_index=rows
-            )
+        with adapters_fixed(model):
+            for count in range(min(sampling.max_new_tokens, max(1, model.spec.context - max(map(len, prompts))))):
+                tokens = sampling.pick(model(batch, attend, _logits, backend, "none"), random)
+                yield (picked := tokens.tolist())
+                if not (running := {row for row in running if picked[row] not in self._stops}):
+                    return
+                attend = cache.extend()  # type: ignore[assignment]
+                batch = replace(
+                    batch,
+                    tokens=tokens,
+                    positions=positions + count,
+                    head_select=rows,
+                    head_targets=rows,
+                    head_index=rows,
+                )
 
 
 def _logits(logits: Tensor, targets: Tensor) -> Tensor:

@@ -1,23 +1,47 @@
-"""Opens a model, an adapter, or a run at any of its checkpoints, for generation."""
+"""Opens a model, an adapter, or a run at any of its checkpoints."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from tunekit.adapters.lora import adapters, add_lora
+from tunekit.adapters.swap import add_adapters
 from tunekit.checkpoint import HFCheckpointer, peft
 from tunekit.checkpoint.state import checkpoint_path, damage, intact_checkpoints, read_state, saved_steps
 from tunekit.data import chat_tokenizer
+from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.disk import user_path
 from tunekit.errors import UserError
 from tunekit.generation.generator import Generator
 from tunekit.hub import model_folder
 from tunekit.models.builders import empty_decoder
-from tunekit.modules.backend import absence, choose_backend
+from tunekit.models.decoder import Decoder
+from tunekit.modules.backend import Backend, absence, choose_backend
 from tunekit.parallel.memory import available_memory
 from tunekit.recorded import recorded_settings
 from tunekit.text import read_json
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A model in memory, with the settings of the run that made it, if one did."""
+
+    model: Decoder
+    backend: Backend
+    tokenizer: ChatTokenizer
+    checkpointer: HFCheckpointer
+    settings: dict[str, Any]
+    adapter: Path | None  # where it is saved
+
+    @property
+    def system_prompt(self) -> str | None:
+        dataset = self.settings.get("dataset")
+        return dataset.get("new_system_prompt") if isinstance(dataset, dict) else None
+
+    def load(self) -> None:
+        self.checkpointer.load(self.model, self.backend.device, self.backend.weights)
+
+    def generator(self) -> Generator:
+        return Generator(self.model, self.backend, self.tokenizer, self.system_prompt)
 
 
 def load_generator(
@@ -27,6 +51,13 @@ def load_generator(
 
     With `dtype` "auto", a CPU takes fp32 where that fits easily, and everything else bf16.
     """
+    trained = describe_trained(source, checkpoint, device, dtype)
+    trained.load()
+    return trained.generator()
+
+
+def describe_trained(source: str | Path, checkpoint: int | str | None, device: str, dtype: str | None) -> Trained:
+    """The model is still on the meta device. With no `dtype`, it takes the one that it was trained or stored in."""
     if (settings := recorded_settings(run := user_path(source))) is not None:
         source = _weights_of(run, checkpoint)
     elif checkpoint is not None:
@@ -39,7 +70,8 @@ def load_generator(
     if _has_moved(base) and settings.get("base_model"):  # correcting config.yaml is then enough
         base = settings["base_model"]
 
-    model = empty_decoder(base).requires_grad_(False)
+    model = empty_decoder(base, quantised=peft.needs_nf4(folder)).requires_grad_(False)
+    dtype = dtype or settings.get("dtype", "auto").replace("auto", "") or _stored_dtype(base)
     backend = choose_backend(device, dtype)
     if reason := absence(backend.device):
         raise UserError(reason)
@@ -47,15 +79,16 @@ def load_generator(
     if dtype == "auto" and backend.device.type == "cpu" and 2 * size < (available_memory(backend.device) or 0):
         backend = choose_backend(device, "fp32")
     if adapter:
-        add_lora(model, adapter["target_modules"], adapter["r"], adapter["lora_alpha"], dropout=0)
-    HFCheckpointer(base).load(model, backend.device, backend.weights)
-    if adapter:
-        for layer in adapters(model).values():
-            layer.initialise(torch.Generator())
-        peft.load_adapter(model, folder)
+        add_adapters(model, adapter["target_modules"], peft.spec_of(adapter))
     has_tokenizer = (folder / "tokenizer_config.json").is_file()
     tokenizer = chat_tokenizer(folder if has_tokenizer else base, start_date=settings.get("start_date"))
-    return Generator(model, backend, tokenizer, _system_prompt(settings))
+    checkpointer = HFCheckpointer(base, adapter_checkpoint=folder if adapter else None)
+    return Trained(model, backend, tokenizer, checkpointer, settings, checkpointer.first_adapter)
+
+
+def _stored_dtype(base: str) -> str:
+    config = read_json(model_folder(base) / "config.json")
+    return {"float16": "fp16", "float32": "fp32"}.get(config.get("dtype") or config.get("torch_dtype", ""), "bf16")
 
 
 def _weights_of(run: Path, checkpoint: int | str | None) -> Path:
@@ -88,8 +121,3 @@ def _base_of(adapter: Path) -> str:
 
 def _has_moved(base: str) -> bool:
     return Path(base).is_absolute() and not Path(base).exists()
-
-
-def _system_prompt(settings: dict[str, Any]) -> str | None:
-    dataset = settings.get("dataset")
-    return dataset.get("new_system_prompt") if isinstance(dataset, dict) else None

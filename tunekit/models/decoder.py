@@ -94,6 +94,10 @@ class Decoder(nn.Module):
         self.lm_head = Linear(spec.width, spec.vocab_size, bias=False)
         self.tie_head()
 
+    @property
+    def quantised(self) -> bool:
+        return any(each.quantised for each in self.modules() if isinstance(each, Linear))
+
     def tie_head(self) -> None:
         if self.spec.tied:
             self.lm_head.weight = self.model.embed_tokens.weight

@@ -12,6 +12,7 @@ from tunekit.text import read_json
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
+    family: str  # a key of FAMILIES
     vocab_size: int
     context: int  # positions
     width: int
@@ -74,6 +75,7 @@ def read_spec(folder: Path) -> ModelSpec:
     try:
         heads = config["num_attention_heads"]
         shared = {
+            "family": config["model_type"],
             "vocab_size": config["vocab_size"],
             "context": config.get("max_position_embeddings", 2048),
             "width": config["hidden_size"],

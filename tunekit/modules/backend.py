@@ -8,17 +8,22 @@ import torch
 from tunekit.errors import UserError
 from tunekit.plan import DEVICE
 
-DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 @dataclass(frozen=True)
 class Backend:
     device: torch.device
-    weights: torch.dtype  # of frozen weights, and of activations kept for the backward pass
+    weights: torch.dtype  # of frozen weights
     compute: torch.dtype  # of matrix products
     flex: bool = False  # one fused attention kernel, in place of the portable blocks
     compile: bool = False
     offload: bool = False  # kept activations wait in the host's memory
+
+    @property
+    def saved(self) -> torch.dtype:
+        """What fp32 activations are narrowed to for the backward pass. The residual stream can overflow fp16."""
+        return torch.float32 if self.weights == torch.float32 else torch.bfloat16
 
     @property
     def multiple(self) -> int:
@@ -44,18 +49,25 @@ class Backend:
 
 def choose_backend(device: str, dtype: str, *, compile: bool = False, offload: bool = False) -> Backend:
     """The device need not be present, so that a run can be checked on another machine."""
-    dtype = "bf16" if dtype == "auto" else dtype
-    if dtype not in DTYPES:
-        raise UserError(f"dtype cannot be {dtype!r}. Choose bf16, fp32 or auto.")
+    if dtype not in (*DTYPES, "auto"):
+        raise UserError(f"dtype cannot be {dtype!r}. Choose bf16, fp16, fp32 or auto.")
     if device == "auto":
         device = next(kind for kind in ("cuda", "mps", "cpu") if _count(kind))
     if not re.fullmatch(DEVICE, device):
         raise UserError(f"device cannot be {device!r}. Choose cpu, cuda, cuda:N, mps or auto.")
     chosen = torch.device(device)
-    compute = DTYPES[dtype] if _has_fast_bf16(chosen) else torch.float32
+    if dtype == "auto":
+        dtype = "fp16" if chosen.type == "cuda" and not _has_fast_bf16(chosen) else "bf16"
+    compute = DTYPES[dtype]
+    if dtype == "bf16" or (dtype == "fp16" and chosen.type == "cpu"):  # a CPU's fp16 products are far too slow
+        compute = torch.bfloat16 if _has_fast_bf16(chosen) else torch.float32
     return Backend(
         chosen, DTYPES[dtype], compute, _is_ampere_or_later(chosen), compile, offload and device[:4] == "cuda"
     )
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return next(name for name, each in DTYPES.items() if each == dtype)
 
 
 def absence(device: torch.device) -> str | None:

@@ -49,7 +49,7 @@ class _StreamedLogProbs(torch.autograd.Function):
         own_rows = weight.index_select(0, targets).float()
         own = (hidden * own_rows).sum(1, keepdim=True)
         peak, others, mean_row = own, torch.zeros_like(own), torch.zeros_like(own_rows)
-        for rows, block in blocks(weight, hidden.dtype, step=max(256, tile // len(hidden) // 256 * 256)):
+        for rows, block in blocks(weight, hidden.dtype, weight.shape[1], max(256, tile // len(hidden) // 256 * 256)):
             logits = (hidden @ block.T).float()
             offset = targets[:, None] - rows.start
             inside = offset.clamp(0, len(block) - 1)

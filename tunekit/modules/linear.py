@@ -1,4 +1,4 @@
-"""A linear layer whose frozen weight may be stored narrower than it computes."""
+"""A linear layer whose frozen weight may be stored narrower than it computes: in 16 bits, or as NF4."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,39 +7,66 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tunekit.modules.nf4 import dequantise, is_nf4
+
 
 class Linear(nn.Linear):
     """Computes in the dtype of its input, which is [tokens, features]."""
+
+    quantised = False  # the weight becomes NF4 as it loads
 
     def forward(self, input: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.to(input.dtype)
         if self.weight.dtype == input.dtype or self.weight.requires_grad:
             return F.linear(input, self.weight.to(input.dtype), bias)
-        output: Tensor = _FrozenProduct.apply(input, self.weight)
+        output: Tensor = FrozenProduct.apply(input, self.weight)
         return output if bias is None else output + bias
 
     def reset_parameters(self) -> None:
         """Weights come from a checkpoint."""
 
+    @torch.no_grad()
+    def dense_weight(self, dtype: torch.dtype, *, merged: bool = True) -> Tensor:
+        """A new weight on the CPU, rounded once. With `merged`, it holds an adapter's update too."""
+        dense = torch.empty(self.out_features, self.in_features, dtype=dtype, device="cpu")
+        for rows, block in blocks(self.weight, torch.float32, self.in_features):
+            dense[rows] = self._merge(rows, block) if merged else block
+        return dense
+
+    def _merge(self, rows: slice, block: Tensor) -> Tensor:
+        return block
+
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T` in the dtype of x."""
-    if _whole(x, weight):
-        return x @ weight.to(x.dtype).T
+    width = x.shape[1]
+    if _whole(x, weight, width):
+        return x @ _widened(weight, x.dtype, width).T
     output = x.new_empty(len(x), len(weight))
-    for rows, block in blocks(weight, x.dtype):
+    for rows, block in blocks(weight, x.dtype, width):
         torch.mm(x, block.T, out=output[:, rows])
     return output
 
 
-def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
+def input_gradient(grad: Tensor, weight: Tensor, width: int) -> Tensor:
     """`grad @ weight` in the dtype of grad."""
-    if _whole(grad, weight):
-        return grad @ weight.to(grad.dtype)
-    output = grad.new_zeros(len(grad), weight.shape[1])
-    for rows, block in blocks(weight, grad.dtype):
+    if _whole(grad, weight, width):
+        return grad @ _widened(weight, grad.dtype, width)
+    output = grad.new_zeros(len(grad), width)
+    for rows, block in blocks(weight, grad.dtype, width):
         output.addmm_(grad[:, rows], block)
     return output
+
+
+def blocks(weight: Tensor, dtype: torch.dtype, width: int, step: int | None = None) -> Iterator[tuple[slice, Tensor]]:
+    """The weight in `dtype`, `step` rows at a time."""
+    step = step or max(256, _cast_elements(weight) // width // 64 * 64)
+    for start in range(0, len(weight), step):
+        yield slice(start, start + step), _widened(weight[start : start + step], dtype, width)
+
+
+def _widened(rows: Tensor, dtype: torch.dtype, width: int) -> Tensor:
+    return (dequantise(rows, width) if is_nf4(rows) else rows).to(dtype)
 
 
 def _cast_elements(weight: Tensor) -> int:
@@ -47,25 +74,22 @@ def _cast_elements(weight: Tensor) -> int:
     return 1 << 20 if weight.is_cpu else 1 << 26
 
 
-def _whole(x: Tensor, weight: Tensor) -> bool:
-    return weight.dtype == x.dtype or weight.numel() <= _cast_elements(weight) or torch.compiler.is_compiling()
+def _whole(x: Tensor, weight: Tensor, width: int) -> bool:
+    if weight.dtype == x.dtype or torch.compiler.is_compiling():
+        return True
+    # Partial sums of the input's gradient would each be rounded to 16 bits.
+    return len(weight) * width <= _cast_elements(weight) or (is_nf4(weight) and x.dtype != torch.float32)
 
 
-def blocks(weight: Tensor, dtype: torch.dtype, step: int | None = None) -> Iterator[tuple[slice, Tensor]]:
-    """The weight in `dtype`, `step` rows at a time."""
-    step = step or max(256, _cast_elements(weight) // weight.shape[1] // 64 * 64)
-    for start in range(0, len(weight), step):
-        yield slice(start, start + step), weight[start : start + step].to(dtype)
-
-
-class _FrozenProduct(torch.autograd.Function):
+class FrozenProduct(torch.autograd.Function):
     """Converts the weight again in the backward pass; autograd would keep the wide copy."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(weight)
+        ctx.width = x.shape[1]
         return product(x, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return input_gradient(grad, ctx.saved_tensors[0]), None
+        return input_gradient(grad, ctx.saved_tensors[0], ctx.width), None

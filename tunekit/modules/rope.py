@@ -27,13 +27,13 @@ class Rope:
     base: float
     scaling: Llama3Scaling | None = None
 
+    def frequencies(self, head_size: int, device: torch.device | None = None) -> Tensor:
+        plain = 1.0 / self.base ** (torch.arange(0, head_size, 2, dtype=torch.float32, device=device) / head_size)
+        return self.scaling.apply(plain) if self.scaling else plain
+
     def angles(self, positions: Tensor, head_size: int) -> tuple[Tensor, Tensor]:
         """Cosines and sines, [T, 1, head_size / 2]. They are fp32, since bf16 cannot tell far positions apart."""
-        exponents = torch.arange(0, head_size, 2, dtype=torch.float32, device=positions.device) / head_size
-        frequencies = 1.0 / self.base**exponents
-        if self.scaling:
-            frequencies = self.scaling.apply(frequencies)
-        angles = positions[:, None, None].float() * frequencies
+        angles = positions[:, None, None].float() * self.frequencies(head_size, positions.device)
         return angles.cos(), angles.sin()
 
 

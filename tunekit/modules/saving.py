@@ -40,7 +40,7 @@ class LeanSaving(torch.autograd.graph.saved_tensors_hooks):
         if tensor.is_leaf:  # constants, such as rotary angles, stay exact and in place
             return lambda: stored
         if dtype == torch.float32:
-            stored = stored.to(self._backend.weights)
+            stored = stored.to(self._backend.saved)
         if self._backend.offload:  # both copies run on the compute stream, so they stay in order
             stored = torch.empty_like(stored, device="cpu", pin_memory=True).copy_(stored, non_blocking=True)
         return lambda: stored.to(device, non_blocking=True).to(dtype)

@@ -1,5 +1,5 @@
 """Learning-rate schedules."""
 
-from tunekit.optim.schedules import cosine_with_warmup
+from tunekit.optim.schedules import constant_with_warmup, cosine_with_warmup, linear_with_warmup
 
-__all__ = ["cosine_with_warmup"]
+__all__ = ["constant_with_warmup", "cosine_with_warmup", "linear_with_warmup"]

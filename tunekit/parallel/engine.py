@@ -7,16 +7,16 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from tunekit.adapters.lora import adapters
+from tunekit.adapters.swap import adapters, adapters_fixed
 from tunekit.batch import Batch, Example, build_batch, tree_size
 from tunekit.checkpoint import HFCheckpointer
-from tunekit.checkpoint.peft import load_adapter
 from tunekit.data import Loader
 from tunekit.errors import UserError
 from tunekit.losses import Objective
 from tunekit.models.decoder import Decoder
 from tunekit.modules.attention import tree_attention
-from tunekit.modules.backend import choose_backend
+from tunekit.modules.backend import choose_backend, dtype_name
+from tunekit.parallel.loss_scale import LossScale
 from tunekit.parallel.memory import is_out_of_memory, release_freed_memory, reuse_freed_memory
 from tunekit.parallel.microbatches import cut
 from tunekit.parallel.planning import Chosen, choose_plan
@@ -48,11 +48,14 @@ class Engine:
         self._ahead: tuple[tuple[object, ...], list[Prepared]] | None = None
         self.backend = choose_backend(device, dtype, compile=compile, offload=enable_activation_offloading)
         self.plan = plan or Plan()
+        self.loss_scale = LossScale()
         if self.plan.recompute is None and enable_activation_checkpointing is not None:
             self.plan = replace(self.plan, recompute="layer" if enable_activation_checkpointing else "none")
         if enable_activation_offloading and not self.backend.offload:
             note(f"enable_activation_offloading has no effect on {self.backend.device.type}.")
-        if self.plan.share_prefixes and any(layer.dropout for layer in adapters(model).values()):
+        if self.backend.weights == torch.float16 != self.backend.compute:
+            note(f"A CPU is too slow in fp16, so the fp16 weights are computed in {dtype_name(self.backend.compute)}.")
+        if self.plan.share_prefixes and any(layer.spec.dropout for layer in adapters(model).values()):
             note("Prefix sharing is off, because with dropout each sequence draws its own noise.")
             self.plan = replace(self.plan, share_prefixes=False)
 
@@ -69,16 +72,12 @@ class Engine:
         if self.backend.device.type == "cuda" and self.backend.device.index is not None:
             torch.cuda.set_device(self.backend.device)
         try:
-            checkpointer.load(self.model, self.backend.device, self.backend.weights)
+            checkpointer.load(self.model, self.backend.device, self.backend.weights, seed)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            raise UserError(f"The weights alone do not fit on {self.backend.device}. Use a smaller model.") from error
-        generator = torch.Generator().manual_seed(seed)
-        for layer in adapters(self.model).values():
-            layer.initialise(generator)
-        if checkpointer.first_adapter:
-            load_adapter(self.model, checkpointer.first_adapter)
+            fix = "Use" if self.model.quantised else "Set model.quantize_base=true, or use"
+            raise UserError(f"The weights alone do not fit on {self.backend.device}. {fix} a smaller model.") from error
         self.backend = working_backend(self.model, self.backend, self.chosen.recompute)
         if self.backend.device.type == "cpu":
             release_freed_memory()
@@ -110,13 +109,20 @@ class Engine:
             self._shrink([batch for batch, _ in microbatches])  # outside the handler, which holds the step's tensors
 
     def _run(self, microbatches: list[Prepared], objective: Objective, count: float) -> dict[str, Tensor]:
-        if torch.is_grad_enabled():
-            self.model.zero_grad()
-        totals: dict[str, Tensor] = {}
-        for batch, subtree_end in microbatches:
-            for name, value in self._pass(batch, subtree_end, objective, count).items():
-                totals[name] = totals.get(name, 0) + value
-        return totals
+        with adapters_fixed(self.model):
+            while True:
+                if torch.is_grad_enabled():
+                    self.model.zero_grad()
+                totals: dict[str, Tensor] = {}
+                for batch, subtree_end in microbatches:
+                    for name, value in self._pass(batch, subtree_end, objective, count).items():
+                        totals[name] = totals.get(name, 0) + value
+                if not self._scales_loss or self.loss_scale.accept(totals["loss"], self.model.parameters()):
+                    return totals
+
+    @property
+    def _scales_loss(self) -> bool:
+        return self.backend.compute == torch.float16 and torch.is_grad_enabled()
 
     def _pass(self, batch: Batch, subtree_end: Tensor, objective: Objective, count: float) -> dict[str, Tensor]:
         """A function of its own, so that the graph is gone before the next one is built."""
@@ -126,7 +132,7 @@ class Engine:
         if not isinstance(sums.get("loss"), Tensor) or sums["loss"].ndim:
             raise UserError(f"{type(objective).__name__}.loss must return one sum, or a mapping with it as 'loss'.")
         if torch.is_grad_enabled():
-            (sums["loss"] / count).backward()
+            (sums["loss"] / (count / self.loss_scale.value if self._scales_loss else count)).backward()
         return {name: torch.as_tensor(value).detach() / count for name, value in sums.items()}
 
     def _size(self, example: Example) -> int:

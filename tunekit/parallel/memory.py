@@ -10,9 +10,11 @@ from pathlib import Path
 import psutil
 import torch
 
-from tunekit.adapters.lora import adapters
+from tunekit.adapters.swap import adapters
 from tunekit.models.decoder import Decoder
 from tunekit.modules.backend import Backend, absence
+from tunekit.modules.linear import Linear
+from tunekit.modules.nf4 import BYTES_PER_WEIGHT
 from tunekit.plan import Recompute
 
 _RUNTIME = {"cpu": 100e6, "cuda": 1e9, "mps": 500e6}  # kernels, workspaces and the allocator's slack
@@ -23,6 +25,8 @@ def estimate_memory(model: Decoder, backend: Backend, tokens: int, recompute: Re
     frozen = sum(each.numel() for each in model.parameters() if not each.requires_grad)
     trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
     weights = frozen * backend.weights.itemsize + trained * 16  # with the gradient and Adam's two moments
+    quantised = sum(each.weight.numel() for each in model.modules() if isinstance(each, Linear) and each.quantised)
+    weights -= int(quantised * (backend.weights.itemsize - BYTES_PER_WEIGHT))
     process = psutil.Process().memory_info().rss if backend.device.type == "cpu" else 0
     return int(process + _RUNTIME[backend.device.type] + weights + activation_memory(model, backend, tokens, recompute))
 
@@ -38,8 +42,12 @@ def activation_memory(model: Decoder, backend: Backend, tokens: int, recompute: 
         "attention": mlp + spec.width,
         "layer": spec.width,
     }
-    dropped = sum(2 * layer.in_features for layer in adapters(model).values() if layer.dropout)  # input and mask
-    per_token = spec.layers * kept[recompute] + dropped * (recompute != "layer")
+    # Dropout keeps its input and its mask, and DoRA its output.
+    adapted = sum(
+        2 * layer.in_features * bool(layer.spec.dropout) + layer.out_features * layer.spec.dora
+        for layer in adapters(model.model).values()
+    )
+    per_token = spec.layers * kept[recompute] + adapted * (recompute != "layer")
     saved = 0 if backend.offload and not backend.compile else per_token * backend.weights.itemsize
     working = (7 * spec.mlp_width + 8 * spec.width) * backend.compute.itemsize  # one layer's backward pass
     head = 3 * min(tokens, backend.head_chunk) * spec.vocab_size * 4

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tunekit.adapters.lora import adapters
+from tunekit.adapters.swap import adapters
 from tunekit.batch import Example, TokenSequence, build_batch
 from tunekit.models.decoder import Decoder
 from tunekit.modules.attention import tree_attention
@@ -18,7 +18,7 @@ from tunekit.plan import Recompute
 from tunekit.terminal import warn
 
 # Relative error allowed in scores and gradients. A wrong mask or kernel gives errors near 1.
-_TOLERANCE = {torch.float32: 0.05, torch.bfloat16: 0.3}
+_TOLERANCE = {torch.float32: 0.05, torch.bfloat16: 0.3, torch.float16: 0.3}
 
 
 def working_backend(model: Decoder, wanted: Backend, recompute: Recompute = "none") -> Backend:
@@ -49,7 +49,7 @@ def _simpler_and_simpler(backend: Backend) -> Iterator[tuple[Backend, str]]:
         "torch.compile": {"compile": False},
         "fused attention": {"flex": False},
         "activation offloading": {"offload": False},
-        "bf16 products": {"compute": torch.float32},
+        "16-bit products": {"compute": torch.float32},
     }
     for name, change in steps.items():
         if (simpler := replace(backend, **change)) != backend:  # type: ignore[arg-type]

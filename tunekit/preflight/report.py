@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from tunekit.data.examples import Examples
 from tunekit.data.findings import FINDINGS, describe
 from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.errors import UserError
 from tunekit.hub import has_weights
-from tunekit.modules.backend import DTYPES, absence
+from tunekit.modules.backend import Backend, absence, dtype_name
 from tunekit.parallel.memory import available_memory
 from tunekit.preflight.stop_token import unlearnable_stop
 from tunekit.terminal import gigabytes
@@ -69,9 +70,9 @@ def examine(trainer: Trainer, *, download: bool) -> Report:
         _too_long(train, tokenizer),
         _long_warmup(trainer),
         _too_big(engine.chosen.peak_memory_bytes, available),
+        _slow_dtype(engine.backend),
         unlearnable_stop(trainer, tokenizer, findings.shapes, look_at_weights),
     ]
-    names = {dtype: name for name, dtype in DTYPES.items()}
     return Report(
         rows_read=findings.rows_read,
         rows_kept=findings.rows_read - findings.count("dropped"),
@@ -89,8 +90,8 @@ def examine(trainer: Trainer, *, download: bool) -> Report:
         parameters=sum(each.numel() for each in model.parameters()),
         trainable_parameters=sum(each.numel() for each in model.parameters() if each.requires_grad),
         device=str(engine.backend.device),
-        dtype=names[engine.backend.weights],
-        compute_dtype=names[engine.backend.compute],
+        dtype=dtype_name(engine.backend.weights),
+        compute_dtype=dtype_name(engine.backend.compute),
         plan={name: getattr(engine.chosen, name) for name in vars(engine.plan)},
         peak_memory_bytes=engine.chosen.peak_memory_bytes,
         available_memory_bytes=available,
@@ -144,10 +145,16 @@ def _long_warmup(trainer: Trainer) -> str | None:
     )
 
 
+def _slow_dtype(backend: Backend) -> str | None:
+    if backend.device.type == "cuda" and (backend.weights, backend.compute) == (torch.bfloat16, torch.float32):
+        return "This GPU has no bf16 hardware, so products run in fp32. Set dtype=fp16 to use its 16-bit units."
+    return None
+
+
 def _too_big(needed: int, available: int | None) -> str | None:
     if available is None or needed <= available:
         return None
     return (
         f"The run needs about {gigabytes(needed)} of memory, but {gigabytes(available)} is available. "
-        "Lower tokenizer.max_seq_len, set plan.recompute=layer, or use a smaller model."
+        "Lower tokenizer.max_seq_len, set plan.recompute=layer or model.quantize_base=true, or use a smaller model."
     )

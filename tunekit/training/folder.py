@@ -17,6 +17,7 @@ from tunekit.recorded import record_settings, recorded_settings
 from tunekit.terminal import gigabytes
 
 _OUTPUTS = ("config.yaml", "metrics.jsonl", "adapter", "model", "checkpoints", "report.html")
+_SIGNATURE = ".run"
 
 
 class RunFolder:
@@ -69,6 +70,17 @@ class RunFolder:
                 f"{gigabytes(free)} free. Free some space, choose another output_dir, lower keep_last_n_checkpoints, "
                 "or set save_adapter_weights_only=true."
             )
+
+    def sign(self, output: Path) -> None:
+        """Mark a folder as this run's output, which it may replace when it is resumed."""
+        (output / _SIGNATURE).write_bytes(self._signature(output))
+
+    def has_signed(self, output: Path) -> bool:
+        return (output / _SIGNATURE).is_file() and (output / _SIGNATURE).read_bytes() == self._signature(output)
+
+    def _signature(self, output: Path) -> bytes:
+        """Inside the run's folder it names no path, so that the folder may move."""
+        return b"." if output.resolve().is_relative_to(self.path.resolve()) else bytes(self.path.resolve())
 
     def record_settings(self) -> None:
         # With `true` on record, the file could not start the same run in a new folder.

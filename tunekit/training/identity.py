@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tunekit.adapters.lora import adapters
+from tunekit.adapters.swap import adapters
 from tunekit.errors import UserError
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _UNSET = "unset"
 
 def contents(trainer: Trainer) -> dict[str, Any]:
     """Fingerprints of what settings only point to. That of the base weights is known once they are loaded."""
-    data, first = trainer.data, next(iter(adapters(trainer.model).values()))
+    data, first = trainer.data, next(iter(adapters(trainer.model).values())).spec
     known = {
         "the training data": data.dataset.fingerprint(),
         "the chat template": trainer.tokenizer.template_fingerprint(),
@@ -32,6 +32,7 @@ def contents(trainer: Trainer) -> dict[str, Any]:
         "the examples in a step": data.global_batch_size,
         "the seed or the order of the rows": [trainer.seed, data.seed, data.shuffle, data.steps_per_epoch],
         "the adapter's rank and alpha": [first.rank, first.alpha],
+        "the kind of adapter": [first.dora, first.rank_stabilised, trainer.model.quantised],
     }
     return {name: value for name, value in known.items() if value is not None}
 

@@ -54,6 +54,7 @@ def state_of(trainer: Trainer) -> dict[str, Any]:
         "optimizer": {names[index]: value for index, value in optimizer["state"].items()},
         "param_groups": optimizer["param_groups"],
         "schedule": trainer.scheduler.state_dict() if trainer.scheduler else None,
+        "loss_scale": asdict(trainer.engine.loss_scale),
         "hooks": {name: part.state_dict() for name, part in _stateful(trainer).items()},
         "findings": trainer.findings,
     }
@@ -96,6 +97,7 @@ def restore(trainer: Trainer, path: Path) -> None:
             part.load_state_dict(state["hooks"][name])
     if state["plan"]["asked"] == _asked_plan(trainer):  # other micro-batches would round and draw differently
         trainer.engine.chosen = replace(trainer.engine.chosen, **state["plan"]["chosen"])
+    trainer.engine.loss_scale = replace(trainer.engine.loss_scale, **state.get("loss_scale", {}))
     trainer.step, trainer.skipped, trainer.best_step = state["step"], state["skipped"], state["best_step"]
     same_rules = all(state["settings"].get(key) == trainer.folder.settings.get(key) for key in _STOPPING_RULES)
     trainer.stopping = state["stopping"] and same_rules and state["total_steps"] == trainer.total_steps

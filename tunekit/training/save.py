@@ -11,8 +11,6 @@ from tunekit.terminal import console, warn
 from tunekit.training.hook import Hook
 from tunekit.training.trainer import Trainer
 
-_OWNER = ".run"
-
 
 class Save(Hook):
     """`adapter/` for PEFT and `model/` for transformers, apart, so that no loader applies the update twice."""
@@ -37,7 +35,7 @@ class Save(Hook):
         with _writing(root / "adapter", trainer) as folder:
             trainer.checkpointer.save_adapter(trainer.model, folder)
             if root != trainer.folder.path:
-                (folder / _OWNER).write_bytes(bytes(trainer.folder.path.resolve()))
+                trainer.folder.sign(folder)
         if self._adapter_only:
             remove(root / "model")  # that of a shorter run would no longer match the adapter
             return
@@ -49,8 +47,7 @@ def _is_taken(root: Path, trainer: Trainer) -> bool:
     """Outside its own, locked folder, a run replaces only what it wrote itself before it was resumed."""
     if root == trainer.folder.path or not any((root / name).exists() for name in ("adapter", "model")):
         return False
-    owner = root / "adapter" / _OWNER
-    return not (trainer.resumed and owner.is_file() and owner.read_bytes() == bytes(trainer.folder.path.resolve()))
+    return not (trainer.resumed and trainer.folder.has_signed(root / "adapter"))
 
 
 @contextmanager

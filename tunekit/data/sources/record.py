@@ -21,8 +21,12 @@ class Record:
     problem: str | None = None
 
     @property
+    def counted_in(self) -> str:
+        return f"{self.origin}, {self.unit}"
+
+    @property
     def place(self) -> str:
-        return f"{self.origin}, {self.unit} {self.number}"
+        return f"{self.counted_in} {self.number}"
 
 
 class Source(Protocol):

@@ -1,0 +1,71 @@
+"""Reads another system's file so that no setting is passed over: each is used, said to have no effect, or refused."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tunekit.config.node import join
+from tunekit.config.registry import check_type
+from tunekit.errors import UserError
+from tunekit.recorded import escaped
+
+REQUIRED: Any = object()
+
+
+@dataclass
+class Ledger:
+    """What became of the settings that were not simply carried over."""
+
+    notes: list[str] = field(default_factory=list)
+    inert: list[str] = field(default_factory=list)
+    refused: list[str] = field(default_factory=list)
+    sections: list["Section"] = field(default_factory=list)
+
+    def close(self) -> list[str]:
+        """The notes for the user. Everything that is refused or was never read is named in one error."""
+        unread = [f"{join(each.path, key)} is not supported" for each in self.sections for key in each.unread]
+        if faults := list(dict.fromkeys(self.refused + unread)):
+            raise UserError("Remove or change these settings, and import it again:\n  " + "\n  ".join(faults))
+        inert = ", ".join(dict.fromkeys(self.inert))
+        return self.notes + ([f"These settings have no effect: {inert}."] if inert else [])
+
+
+class Section:
+    """One mapping of the file. A null counts as absent, and text comes back safe from `${...}`."""
+
+    def __init__(self, values: Any, path: str, ledger: Ledger) -> None:
+        if not isinstance(values, Mapping):
+            raise UserError(f"{path} must be an object of settings, not {values!r}.")
+        self.path, self.ledger = path, ledger
+        self.unread = {key: value for key, value in values.items() if value is not None}
+        ledger.sections.append(self)
+
+    def take(self, key: str, kind: Any, default: Any = None) -> Any:
+        if key not in self.unread:
+            if default is REQUIRED:
+                raise UserError(f"{join(self.path, key)} is missing.")
+            return default
+        return escaped(check_type(self.unread.pop(key), kind, join(self.path, key)))
+
+    def section(self, key: str) -> "Section":
+        return Section(self.unread.pop(key, {}), join(self.path, key), self.ledger)
+
+    def choose(self, key: str, table: Mapping[Any, Any], default: Any) -> Any:
+        """The table's entry for the value, in any letter case."""
+        value = self.unread.pop(key, default)
+        for option, result in table.items():
+            if str(option).lower() == str(value).lower():
+                return result
+        self.refuse(key, f"is {value!r}, but tunekit supports only {', '.join(map(str, table))}")
+        return next(iter(table.values()))
+
+    def only(self, key: str, *supported: Any) -> None:
+        """The first of the supported values is the default."""
+        self.choose(key, dict.fromkeys(supported), supported[0])
+
+    def ignore(self, why: str, *keys: str) -> None:
+        self.ledger.inert += [f"{join(self.path, key)} ({why})" for key in keys if key in self.unread]
+        self.unread = {key: value for key, value in self.unread.items() if key not in keys}
+
+    def refuse(self, key: str, why: str) -> None:
+        self.ledger.refused.append(f"{join(self.path, key)} {why}")

@@ -1,0 +1,123 @@
+"""Text that is never parsed into turns, joined into one stream and cut into blocks of equal length."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+from annotated_types import Gt
+
+from tunekit.batch import Example, TokenSequence
+from tunekit.data.columns import read_columns
+from tunekit.data.examples import Examples, measure, stable_hash
+from tunekit.data.findings import Findings
+from tunekit.data.messages import as_text
+from tunekit.data.prepare import TEXT_PROMPT_TOKENS
+from tunekit.data.sources import Record, open_source
+from tunekit.data.tokenised import TokenisedRows
+from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.errors import UserError
+
+_BATCH_ROWS = 256
+
+
+def text_dataset(
+    tokenizer: ChatTokenizer,
+    *,
+    source: str | None = None,
+    data_files: str | Path | list[str] | dict[str, str | list[str]] | None = None,
+    split: str = "train",
+    name: str | None = None,
+    data_dir: str | None = None,
+    revision: str | None = None,
+    field: str | None = None,
+    delimiter: str | None = None,
+    sample_by: Literal["line", "paragraph", "document"] = "line",
+    column_map: dict[Literal["text"], str] | None = None,
+    frame: str = "{bos}{text}{eos}",
+    separator: str = "",
+    join: bool = True,
+    block_size: Annotated[int, Gt(1)] = 1024,
+    max_blocks: Annotated[int, Gt(0)] | None = None,
+) -> Examples:
+    """Each row's text is put into `frame` and followed by `separator`. docs/data.md describes the arguments."""
+    if frame.count("{text}") != 1:
+        raise UserError(f"dataset.frame is {frame!r}, but it must hold {{text}} once, as in '{{bos}}{{text}}{{eos}}'.")
+    rules = _Rules((column_map or {}).get("text", "text"), frame, separator, join, block_size, max_blocks)
+    files = str(data_files) if isinstance(data_files, Path) else data_files
+    options = {"name": name, "data_dir": data_dir, "revision": revision, "field": field, "delimiter": delimiter}
+    opener = partial(open_source, source, files, split=split, sample_by=sample_by, **options)
+    return TokenisedRows(opener, str(files or source), tokenizer, rules, _Blocks)
+
+
+@dataclass(frozen=True)
+class _Rules:
+    column: str
+    frame: str
+    separator: str
+    join: bool
+    block_size: int
+    max_blocks: int | None
+
+
+class _Blocks:
+    def __init__(self, tokenizer: ChatTokenizer, rules: _Rules, findings: Findings) -> None:
+        self._vocabulary, self._rules, self._findings = tokenizer.vocabulary, rules, findings
+        bos, eos = (tokenizer.named.get(f"{name}_token", "") for name in ("bos", "eos"))
+        self._before, self._after = rules.frame.replace("{bos}", bos).replace("{eos}", eos).split("{text}")
+
+    def run(self, records: Iterable[Record]) -> Iterator[tuple[Example, tuple[int, ...]]]:
+        origins: dict[str, int] = {}
+        cut = self._joined if self._rules.join else self._one_for_each_row
+        for ids, record in islice(cut(self._tokenised(records)), self._rules.max_blocks):
+            example = Example([TokenSequence(np.array(ids), np.ones(len(ids), bool))])
+            content = stable_hash(example.sequences[0].tokens.tobytes())
+            place = origins.setdefault(record.counted_in, len(origins)), record.number
+            yield example, (*measure(example), min(len(ids) // 2, TEXT_PROMPT_TOKENS), *[content] * 3, *place)
+        self._findings.origins = list(origins)
+
+    def _joined(self, rows: Iterable[tuple[list[int], Record]]) -> Iterator[tuple[list[int], Record]]:
+        """Each block with the row that it ends in. What is left over at the end is dropped."""
+        size, separator = self._rules.block_size, self._vocabulary.encode([self._rules.separator])[0].ids
+        stream, total, last = [], 0, None
+        for ids, last in rows:
+            stream += ids + separator
+            total += len(ids) + len(separator)
+            whole = len(stream) // size * size
+            yield from ((stream[start : start + size], last) for start in range(0, whole, size))
+            del stream[:whole]
+        if last and total < size:
+            raise UserError(
+                f"The rows of {last.origin} hold {total:,} tokens in all, too few for one block of {size:,}. "
+                "Lower block_size, or widen the split."
+            )
+
+    def _one_for_each_row(self, rows: Iterable[tuple[list[int], Record]]) -> Iterator[tuple[list[int], Record]]:
+        for ids, record in rows:
+            if len(ids) > self._rules.block_size:
+                self._findings.add("cut_at_block", record.counted_in, record.number)
+            yield ids[: self._rules.block_size], record
+
+    def _tokenised(self, records: Iterable[Record]) -> Iterator[tuple[list[int], Record]]:
+        remaining, findings = iter(records), self._findings
+        while batch := list(islice(remaining, _BATCH_ROWS)):
+            texts = list(map(self._text, batch))
+            encoded = self._vocabulary.encode([self._before + text + self._after for text in texts])
+            for record, text, (ids, _) in zip(batch, texts, encoded, strict=True):
+                findings.rows_read += 1
+                findings.shapes["plain text"] = findings.rows_read
+                if text.strip():
+                    yield ids, record
+                else:
+                    findings.add("no_reply", record.counted_in, record.number)
+
+    def _text(self, record: Record) -> str:
+        try:
+            if record.problem:
+                raise UserError(record.problem)
+            return as_text(read_columns(record.row, {"text": self._rules.column}, ())["text"])
+        except UserError as error:
+            raise UserError(f"{record.place}: {error}") from error

@@ -1,0 +1,104 @@
+"""What every export does: write into a hidden folder, verify that, and only then give it its name."""
+
+import math
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+
+from tunekit.checkpoint.huggingface import merged_shapes
+from tunekit.disk import publishing, user_path
+from tunekit.errors import UserError
+from tunekit.export.probes import Probe, Reading, compare, make_probes
+from tunekit.generation.loading import Trained
+from tunekit.parallel.memory import release_freed_memory
+from tunekit.terminal import console, printable, warn
+from tunekit.text import write_json
+
+RECORD, RECORD_VERSION = "export.json", 1
+# Bytes a weight, and the largest gap that rounding explains. docs/export.md gives the measured gaps.
+_PRECISIONS = {"fp32": (4, 0.005), "fp16": (2, 0.1), "bf16": (2, 0.3), "q8_0": (1.1, 0.5), "q4_k_m": (2.7, 1.5)}
+
+
+class Format(ABC):
+    """`output_dir` is by default a folder of the format's name in the run's folder."""
+
+    name: ClassVar[str]
+
+    def __init__(self, output_dir: str | Path | None) -> None:
+        self.output_dir = None if output_dir is None else user_path(output_dir)
+
+    def export(self, trained: Trained, folder: Path, finish: Callable[[Path], None] | None = None) -> None:
+        """`finish` may add to the folder before it gets its name."""
+        console.print(f"Exporting {self.name} in {self._dtype(trained)} ...")
+        release_freed_memory()
+        try:
+            with publishing(folder.resolve()) as partial:
+                self._write(trained, partial)
+                record = {"format_version": RECORD_VERSION, "format": self.name, "dtype": self._dtype(trained)}
+                write_json(partial / RECORD, record | self._verify(trained, partial))
+                if finish:
+                    finish(partial)
+        except OSError as error:
+            raise UserError(f"Could not write {folder}: {error.strerror or error}.") from error
+        console.print(printable(f"Saved {folder}\n{self._usage(trained, folder)}"))
+
+    def check(self, trained: Trained) -> None:
+        """Refuse what would fail later, while the model is still on the meta device."""
+        if missing := self._missing_runtime():
+            warn(f"The {self.name} export will not be verified: {missing}")
+
+    def size(self, trained: Trained) -> int:
+        """The bytes of disk that it needs, roughly."""
+        weights = sum(map(math.prod, merged_shapes(trained.model).values()))
+        return int(weights * _PRECISIONS[self._dtype(trained)][0])
+
+    def _verify(self, trained: Trained, folder: Path) -> dict[str, object]:
+        if missing := self._missing_runtime():
+            warn(f"Not verified: {missing}")
+            return {"verified": False}
+        probes = make_probes(trained)
+        release_freed_memory()
+        runtime, readings = self._read_back(trained, folder, probes)
+        tolerance = _PRECISIONS[self._dtype(trained)][1]
+        return {"verified": True, "runtime": runtime, **compare(probes, readings, runtime, tolerance)}
+
+    @abstractmethod
+    def _dtype(self, trained: Trained) -> str: ...
+
+    @abstractmethod
+    def _write(self, trained: Trained, folder: Path) -> None: ...
+
+    @abstractmethod
+    def _missing_runtime(self) -> str | None:
+        """What is missing and how to install it, if anything is."""
+
+    @abstractmethod
+    def _read_back(self, trained: Trained, folder: Path, probes: Sequence[Probe]) -> tuple[str, list[Reading]]:
+        """The runtime's name, and what it makes of each probe."""
+
+    @abstractmethod
+    def _usage(self, trained: Trained, folder: Path) -> str: ...
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise UserError(f"The {extra} export needs {', '.join(missing)}. Run: pip install 'tunekit[{extra}]'")
+
+
+def refuse_unless_free(folder: Path, setting: str) -> None:
+    """An export takes its folder's place, so that folder must be new or empty, and replaceable."""
+    if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} exists, and tunekit never overwrites it. Set {setting} to a new folder.")
+    if folder.resolve() == Path.cwd() or os.path.ismount(folder):
+        raise UserError(f"An export cannot take the place of {folder}. Set {setting} to a new folder inside it.")
+
+
+def within_range(weight: torch.Tensor, key: str) -> torch.Tensor:
+    if not weight.isfinite().all():
+        raise UserError(f"{key} is not finite in {weight.dtype}. Export in a wider dtype, or from another checkpoint.")
+    return weight

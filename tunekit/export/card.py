@@ -1,0 +1,59 @@
+"""The model card. It may be published, so it names files but not the folders that they lie in."""
+
+import re
+from importlib.metadata import version
+from pathlib import PurePath
+from typing import Any
+
+import yaml
+
+from tunekit.adapters.swap import adapter_spec
+from tunekit.disk import user_path
+from tunekit.generation.loading import Trained
+
+_DATA = ("dataset", "dataset_val", "val_fraction")
+_TRAINING = (
+    *("model", "tokenizer", "loss", "optimizer", "lr_scheduler", "clip_grad_norm"),
+    *("global_batch_size", "epochs", "max_steps", "seed", "dtype"),
+)
+_PATHS = ("source", "data_files", "data_dir", "path", "merges_file", "chat_template")
+
+
+def model_card(trained: Trained) -> str:
+    source = str(trained.checkpointer.source)
+    header: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["tunekit"]}
+    if not user_path(source).is_dir():
+        header["base_model"] = source
+    method = ""
+    if spec := adapter_spec(trained.model):
+        base = "the base's NF4 weights, dequantised" if trained.model.quantised else "the base's weights"
+        method = f" A {'DoRA' if spec.dora else 'LoRA'} adapter of rank {spec.rank} is merged into {base}."
+    sections = {
+        "Base model": {"base_model": source if "base_model" in header else user_path(source).resolve().name},
+        "Data": {key: trained.settings[key] for key in _DATA if trained.settings.get(key)},
+        "Settings": {key: trained.settings[key] for key in _TRAINING if trained.settings.get(key) is not None},
+    }
+    parts = [
+        f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
+        f"Fine-tuned with tunekit {version('tunekit')}.{method} The base model's licence applies.",
+        *(f"## {title}\n\n{_fenced(_without_folders(values))}" for title, values in sections.items() if values),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _without_folders(value: Any, is_path: bool = False) -> Any:
+    if isinstance(value, dict):
+        kept = {key: item for key, item in value.items() if item is not None}
+        return {key: _without_folders(item, is_path or key in _PATHS) for key, item in kept.items()}
+    if isinstance(value, list):
+        return [_without_folders(item, is_path) for item in value]
+    if is_path and isinstance(value, str) and "{" not in value and (user_path(value).is_absolute() or value[:1] == "."):
+        return PurePath(value).name
+    return value
+
+
+def _fenced(values: dict[str, Any]) -> str:
+    """In a fence longer than any inside it, so that users' text cannot become markup."""
+    text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}yaml\n{text}{fence}"

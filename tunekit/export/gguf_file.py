@@ -1,0 +1,134 @@
+"""Writes a GGUF file, one tensor at a time."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from torch import Tensor
+
+from tunekit.checkpoint.huggingface import dense_weight, merged_shapes
+from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.data.vocabulary import LLAMA_WORDS, QWEN_WORDS
+from tunekit.errors import UserError
+from tunekit.export.base import within_range
+from tunekit.generation.loading import Trained
+from tunekit.models.decoder import Decoder
+from tunekit.models.spec import ModelSpec
+from tunekit.modules.rope import Rope
+
+Type = gguf.GGMLQuantizationType
+_TYPES = {
+    "fp32": (Type.F32, gguf.LlamaFileType.ALL_F32),
+    "fp16": (Type.F16, gguf.LlamaFileType.MOSTLY_F16),
+    "bf16": (Type.BF16, gguf.LlamaFileType.MOSTLY_BF16),
+    "q8_0": (Type.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
+}
+_TORCH = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16, Type.Q8_0: torch.float32}
+_ROPE_FACTORS = "rope_freqs.weight"
+# A GGUF file cannot state how text splits into words. It names one of the rules that llama.cpp has built in.
+_SPLITTING = {(LLAMA_WORDS,): "llama-bpe", (QWEN_WORDS,): "qwen2", ("Digits", "ByteLevel"): "smollm"}
+
+
+def write_gguf(trained: Trained, path: Path, dtype: str) -> None:
+    model, (wanted, file_type) = trained.model, _TYPES[dtype]
+    writer = gguf.GGUFWriter(path, model.spec.family)
+    writer.add_name(Path(trained.checkpointer.base).name)
+    writer.add_file_type(file_type)
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    _describe_model(writer, model.spec)
+    _describe_tokenizer(writer, trained.tokenizer, model.spec.vocab_size)
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[model.spec.family.upper()], model.spec.layers)
+    shapes = merged_shapes(model) | ({_ROPE_FACTORS: (model.spec.head_size // 2,)} if model.spec.rope.scaling else {})
+    types = {key: _type_for(shape, wanted) for key, shape in shapes.items()}
+    for key, shape in shapes.items():
+        stored = gguf.quant_shape_to_byte_shape(shape, types[key])
+        name = key if key == _ROPE_FACTORS else names.get_name(key, try_suffixes=(".weight", ".bias"))
+        writer.add_tensor_info(str(name), stored, np.dtype(np.uint8), math.prod(stored), types[key])
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for key, kind in types.items():
+            weight = within_range(_weight(model, key, _TORCH[kind]), key).contiguous()
+            data = gguf.quantize(weight.numpy(), kind) if kind == Type.Q8_0 else weight.view(torch.uint8).numpy()
+            writer.write_tensor_data(data)
+    finally:
+        writer.close()
+
+
+def splitting_rule(tokenizer: ChatTokenizer) -> str:
+    splitter = json.loads(tokenizer.vocabulary.definition)["pre_tokenizer"] or {}
+    steps = tuple(
+        step.get("pattern", {}).get("Regex", step.get("type"))
+        for step in splitter.get("pretokenizers", [splitter])
+        if step.get("use_regex", True)
+    )
+    if steps not in _SPLITTING:
+        raise UserError(
+            f"The tokenizer of {tokenizer.folder} is not that of Llama 3, Qwen or SmolLM, so tunekit cannot write it "
+            "as GGUF. Export as hf, and convert that with llama.cpp's convert_hf_to_gguf.py."
+        )
+    return _SPLITTING[steps]
+
+
+def _type_for(shape: tuple[int, ...], wanted: Any) -> Any:
+    if len(shape) == 1:
+        return Type.F32
+    return Type.F16 if shape[1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
+
+
+def _weight(model: Decoder, key: str, dtype: torch.dtype) -> Tensor:
+    spec = model.spec
+    if key == _ROPE_FACTORS:  # what each frequency is divided by
+        return Rope(spec.rope.base).frequencies(spec.head_size) / spec.rope.frequencies(spec.head_size)
+    weight = dense_weight(model, key, dtype)
+    if spec.family == "llama" and key.split(".")[-2] in ("q_proj", "k_proj"):
+        # For this family, llama.cpp rotates neighbouring pairs and not the two halves of a head.
+        return weight.unflatten(0, (-1, 2, spec.head_size // 2)).transpose(1, 2).reshape(weight.shape)
+    return weight
+
+
+def _describe_model(writer: Any, spec: ModelSpec) -> None:
+    writer.add_vocab_size(spec.vocab_size)
+    writer.add_context_length(spec.context)
+    writer.add_embedding_length(spec.width)
+    writer.add_block_count(spec.layers)
+    writer.add_feed_forward_length(spec.mlp_width)
+    writer.add_head_count(spec.heads)
+    writer.add_head_count_kv(spec.kv_heads)
+    writer.add_key_length(spec.head_size)
+    writer.add_value_length(spec.head_size)
+    writer.add_rope_dimension_count(spec.head_size)
+    writer.add_rope_freq_base(spec.rope.base)
+    writer.add_layer_norm_rms_eps(spec.norm_eps)
+
+
+def _describe_tokenizer(writer: Any, tokenizer: ChatTokenizer, size: int) -> None:
+    definition, kinds = json.loads(tokenizer.vocabulary.definition), gguf.TokenType
+    known = {index: (text, kinds.NORMAL) for text, index in definition["model"]["vocab"].items()}
+    for token in definition["added_tokens"]:
+        known[token["id"]] = token["content"], kinds.CONTROL if token["special"] else kinds.USER_DEFINED
+    tokens = [known.get(index, (f"[PAD{index}]", kinds.UNUSED)) for index in range(size)]
+    writer.add_tokenizer_model("gpt2")  # byte-level BPE
+    writer.add_tokenizer_pre(splitting_rule(tokenizer))
+    writer.add_token_list([text for text, _ in tokens])
+    writer.add_token_types([kind for _, kind in tokens])
+    writer.add_token_merges([" ".join(pair) for pair in definition["model"]["merges"]])
+
+    # Templates print the eos token, so it stays the model's own. llama.cpp also stops on the other two.
+    own = tokenizer.own_stop_ids[:1] or tokenizer.stop_ids[:1]
+    stops = dict.fromkeys(each for each in (*own, tokenizer.end_of_turn, *tokenizer.stop_ids) if each is not None)
+    for add, token in zip(
+        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False
+    ):
+        add(token)
+    first = tokenizer.vocabulary.id_of(tokenizer.named.get("bos_token", ""))
+    writer.add_bos_token_id(next(iter(stops)) if first is None else first)
+    writer.add_add_bos_token(tokenizer.opens_with_bos)
+    if tokenizer.saved_template is not None:
+        writer.add_chat_template(tokenizer.saved_template)

@@ -1,0 +1,74 @@
+"""A folder for llama.cpp and Ollama: the merged model as GGUF, and a Modelfile."""
+
+import shlex
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from tunekit.errors import UserError
+from tunekit.export import llama_cpp
+from tunekit.export.base import Format, require_extra
+from tunekit.export.ollama import modelfile
+from tunekit.export.probes import Probe, Reading
+from tunekit.generation.loading import Trained
+from tunekit.terminal import warn
+
+MODEL = "model.gguf"
+_OTHER_NAMES = {"f16": "fp16", "f32": "fp32"}  # as llama.cpp spells them
+
+
+class GGUF(Format):
+    """q4_k_m needs llama.cpp's `llama-quantize` on the PATH."""
+
+    name = "gguf"
+
+    def __init__(
+        self,
+        *,
+        output_dir: str | Path | None = None,
+        dtype: Literal["f16", "fp16", "bf16", "f32", "fp32", "q8_0", "q4_k_m"] = "f16",
+    ) -> None:
+        super().__init__(output_dir)
+        self._chosen = _OTHER_NAMES.get(dtype, dtype)
+
+    def check(self, trained: Trained) -> None:
+        require_extra("gguf", "gguf")
+        from tunekit.export.gguf_file import splitting_rule
+
+        splitting_rule(trained.tokenizer)
+        if self._chosen == "q4_k_m" and not shutil.which(llama_cpp.QUANTIZE):
+            raise UserError(f"q4_k_m needs {llama_cpp.QUANTIZE}. Choose q8_0, or {llama_cpp.HOW_TO_INSTALL}")
+        if modelfile(trained, MODEL) is None:
+            warn("This chat template has no equal in Ollama's language, so the export will have no Modelfile.")
+        super().check(trained)
+
+    def _dtype(self, trained: Trained) -> str:
+        return self._chosen
+
+    def _write(self, trained: Trained, folder: Path) -> None:
+        from tunekit.export.gguf_file import write_gguf
+
+        if self._chosen == "q4_k_m":
+            write_gguf(trained, wide := folder / "unquantised.gguf", "fp16")
+            llama_cpp.quantize(wide, folder / MODEL, "Q4_K_M")
+            wide.unlink()
+        else:
+            write_gguf(trained, folder / MODEL, self._chosen)
+        if (text := modelfile(trained, MODEL)) is not None:
+            (folder / "Modelfile").write_text(text, "utf-8", newline="\n")
+
+    def _missing_runtime(self) -> str | None:
+        if shutil.which(llama_cpp.SERVER):
+            return None
+        return f"{llama_cpp.SERVER} is not on the PATH. To have it, {llama_cpp.HOW_TO_INSTALL}"
+
+    def _read_back(self, trained: Trained, folder: Path, probes: Sequence[Probe]) -> tuple[str, list[Reading]]:
+        with llama_cpp.serving(folder / MODEL, max(len(each.prompt) + len(each.reply) for each in probes)) as ask:
+            return "llama.cpp", [llama_cpp.read(ask, probe) for probe in probes]
+
+    def _usage(self, trained: Trained, folder: Path) -> str:
+        commands = [["llama-cli", "--model", str(folder / MODEL)]]
+        if (folder / "Modelfile").exists():
+            commands.append(["ollama", "create", "tuned", "--file", str(folder / "Modelfile")])
+        return "\n  ".join(["To run it:", *map(shlex.join, commands)])

@@ -1,0 +1,103 @@
+"""A merged model for transformers and vLLM, with its card, and its upload to the hub."""
+
+import json
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+from safetensors.torch import load_file
+
+from tunekit import hub
+from tunekit.adapters.swap import adapter_spec, adapters
+from tunekit.errors import UserError
+from tunekit.export.base import Format
+from tunekit.export.card import model_card
+from tunekit.export.probes import Probe, Reading
+from tunekit.generation.loading import Trained
+from tunekit.modules.backend import DTYPES, dtype_name
+from tunekit.terminal import console
+
+_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
+
+
+class HF(Format):
+    """`dtype` is by default the run's. With `hub_repo`, the result is uploaded, as a private model unless `public`."""
+
+    name = "hf"
+
+    def __init__(
+        self,
+        *,
+        output_dir: str | Path | None = None,
+        dtype: Literal["bf16", "fp16", "fp32"] | None = None,
+        hub_repo: str | None = None,
+        public: bool = False,
+    ) -> None:
+        super().__init__(output_dir)
+        if public and hub_repo is None:
+            raise UserError("Nothing is uploaded, so nothing can be public. Name a hub repository too.")
+        self._chosen, self._repo, self._public = dtype, hub_repo, public
+
+    def check(self, trained: Trained) -> None:
+        if self._repo is not None:
+            hub.check_upload(self._repo)
+        super().check(trained)
+
+    def export(self, trained: Trained, folder: Path, finish: Callable[[Path], None] | None = None) -> None:
+        super().export(trained, folder, finish)
+        if self._repo is not None:
+            console.print(f"Uploaded to {hub.upload(folder, self._repo, public=self._public)}")
+
+    def _dtype(self, trained: Trained) -> str:
+        return self._chosen or dtype_name(trained.backend.weights)
+
+    def _write(self, trained: Trained, folder: Path) -> None:
+        dtype = DTYPES[self._dtype(trained)]
+        trained.checkpointer.save_model(trained.model, folder, trained.tokenizer.stop_ids, dtype)
+        trained.tokenizer.save(folder)
+        (folder / "README.md").write_text(model_card(trained), "utf-8")
+
+    def _missing_runtime(self) -> str | None:
+        return None if find_spec("transformers") else "transformers is missing. Run: pip install 'tunekit[hf]'"
+
+    def _read_back(self, trained: Trained, folder: Path, probes: Sequence[Probe]) -> tuple[str, list[Reading]]:
+        """In a process of its own, so that transformers sees nothing but the files."""
+        asked = [{key: getattr(each, key) for key in ("messages", "text", "prompt", "reply")} for each in probes]
+        with tempfile.TemporaryDirectory() as scratch:
+            script, answers = Path(__file__).with_name("hf_reader.py"), Path(scratch, "answers.safetensors")
+            command = [sys.executable, "-P", str(script), str(folder), str(answers)]
+            done = subprocess.run(command, input=json.dumps(asked).encode(), capture_output=True)
+            if done.returncode:
+                reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+                raise UserError(
+                    f"transformers could not run the export, so it was not kept (status {done.returncode}): {reason}"
+                )
+            found = load_file(answers)
+            return "transformers", [
+                Reading.of_logits(found[f"prompt.{n}"].tolist(), found[f"logits.{n}"]) for n in range(len(probes))
+            ]
+
+    def _usage(self, trained: Trained, folder: Path) -> str:
+        lines = [f"To serve it:\n  {shlex.join(['vllm', 'serve', str(folder)])}"]
+        if (spec := adapter_spec(trained.model)) is None:
+            return lines[0]
+        obstacles = {
+            "it is DoRA": spec.dora,
+            "it was trained on a quantised base": trained.model.quantised,
+            "it adapts the head": "lm_head" in adapters(trained.model),
+            f"its rank is above {_VLLM_RANKS[-1]}": spec.rank > _VLLM_RANKS[-1],
+        }
+        if reason := next((text for text, holds in obstacles.items() if holds), None):
+            lines.append(f"vLLM cannot serve the adapter alone, because {reason}.")
+        elif trained.adapter is not None:
+            rank = next(each for each in _VLLM_RANKS if each >= spec.rank)
+            modules = json.dumps({"name": "tuned", "path": str(trained.adapter)}, ensure_ascii=False)
+            words = ["vllm", "serve", trained.checkpointer.base, "--tokenizer", str(folder), "--enable-lora"]
+            words += ["--max-lora-rank", str(rank), "--lora-modules", modules]
+            lines.append(f"Or the adapter on its base, as the model 'tuned':\n  {shlex.join(words)}")
+        return "\n".join(lines)

@@ -1,0 +1,74 @@
+"""Exports as the last part of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tunekit.errors import UserError
+from tunekit.export.base import Format, refuse_unless_free
+from tunekit.generation.loading import Trained
+from tunekit.terminal import warn
+
+if TYPE_CHECKING:
+    from tunekit.training import Trainer
+
+_RUN_FOLDERS = ("adapter", "model", "checkpoints")
+
+
+class Export:
+    """Runs each of `steps` after training, and checks before training that it can. It goes after `Save`."""
+
+    def __init__(self, steps: Sequence[Format] = ()) -> None:
+        if unknown := [each for each in steps if not isinstance(each, Format)]:
+            raise UserError(f"export: {type(unknown[0]).__name__} is not tunekit.export.HF, ONNX or GGUF.")
+        self._steps = steps
+
+    def check_needs(self, trainer: Trainer) -> None:
+        """The part of the check that does not depend on the run's folder."""
+        for step in self._steps:
+            step.check(_trained(trainer))
+
+    def check(self, trainer: Trainer) -> None:
+        self.check_needs(trainer)
+        roots = (trainer.folder.path, trainer.checkpointer.output_dir or trainer.folder.path)
+        taken = [(root / name).resolve() for root in roots for name in _RUN_FOLDERS]
+        for number, step in enumerate(self._steps):
+            folder, setting = _folder(step, trainer), f"export.{number}.output_dir"
+            if any(each.is_relative_to(folder.resolve()) or folder.resolve().is_relative_to(each) for each in taken):
+                raise UserError(f"{folder} would overlap another output of this run. Set {setting} to another folder.")
+            taken.append(folder.resolve())
+            _refuse_if_foreign(folder, setting, trainer)
+            trainer.folder.reserve(step.size(_trained(trainer)), folder)
+
+    def on_end(self, trainer: Trainer) -> None:
+        """One step's failure does not cost the others."""
+        failures = 0
+        for number, step in enumerate(self._steps):
+            try:
+                _refuse_if_foreign(folder := _folder(step, trainer), f"export.{number}.output_dir", trainer)
+                step.export(_trained(trainer), folder, trainer.folder.sign)
+            except UserError as error:
+                failures += 1
+                warn(str(error))
+        if failures:
+            raise UserError(
+                f"{failures} of {len(self._steps)} exports failed, as told above. The training is saved: "
+                f"`tunekit export` can export {trainer.folder.path} again."
+            )
+
+
+def _trained(trainer: Trainer) -> Trained:
+    engine, folder, checkpointer = trainer.engine, trainer.folder, trainer.checkpointer
+    adapter = (checkpointer.output_dir or folder.path) / "adapter"
+    return Trained(engine.model, engine.backend, trainer.tokenizer, checkpointer, folder.settings, adapter)
+
+
+def _folder(step: Format, trainer: Trainer) -> Path:
+    return step.output_dir or trainer.folder.path / step.name
+
+
+def _refuse_if_foreign(folder: Path, setting: str, trainer: Trainer) -> None:
+    if not (trainer.resumed and trainer.folder.has_signed(folder)):
+        refuse_unless_free(folder, setting)
