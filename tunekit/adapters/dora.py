@@ -29,10 +29,10 @@ class DoRALinear(LoRALinear):
     def _adapted(self, x: Tensor, dropped: Tensor | None) -> Tensor:
         norms = self.row_norms() if self.known_norms is None else self.known_norms
         unscaled = self._low_rank(x if dropped is None else dropped, None, None)
-        output: Tensor = _Gain.apply(unscaled, self.lora_magnitude_vector, norms)
+        output: Tensor = _Gain.apply(unscaled, self.lora_magnitude_vector, norms, self.bias)
         if dropped is not None:  # what dropout takes from the adapter still passes through the base, unscaled
             output = output + FrozenProduct.apply(x - dropped, self.weight)
-        return output if self.bias is None else output + self.bias.to(x.dtype)
+        return output
 
     def _merge(self, rows: slice, block: Tensor) -> Tensor:
         direction = super()._merge(rows, block)
@@ -48,11 +48,13 @@ class _Gain(torch.autograd.Function):
     """The gain stays in fp32 throughout: it lies so near 1 that 16 bits would round its training away."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, magnitude: Tensor, norms: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, magnitude: Tensor, norms: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, magnitude, norms)
-        return (x * (magnitude / norms)).to(x.dtype)
+        scaled = x * (magnitude / norms)
+        return (scaled if bias is None else scaled.add_(bias)).to(x.dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, Tensor | None]:
         x, magnitude, norms = ctx.saved_tensors
-        return (grad * (magnitude / norms)).to(x.dtype), (grad.float() * x).sum(0) / norms, None
+        grad_bias = grad.sum(0) if ctx.needs_input_grad[3] else None
+        return (grad * (magnitude / norms)).to(x.dtype), (grad.float() * x).sum(0) / norms, None, grad_bias

@@ -112,10 +112,11 @@ class _WithCache(nn.Module):
 
 
 def _fused(graph: ir.Model, spec: ModelSpec) -> ir.Model:
-    from onnxruntime.transformers.optimizer import optimize_by_fusion
+    from onnxruntime.transformers.optimizer import FusionOptions, optimize_by_fusion
 
-    # "gpt2" only selects the patterns for decoders.
-    return ir.from_proto(optimize_by_fusion(ir.to_proto(graph), "gpt2", spec.heads, spec.width).model)
+    options = FusionOptions("gpt2")  # which only selects the patterns for decoders
+    options.enable_shape_inference = False  # slow, and no pattern of this graph needs it
+    return ir.from_proto(optimize_by_fusion(ir.to_proto(graph), "gpt2", spec.heads, spec.width, options).model)
 
 
 def _name_dimensions(graph: ir.Graph, spec: ModelSpec) -> None:
