@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from helpers import cli, exported, job, refused, steps, train, write_module
+from helpers import chat, cli, exported, job, refused, steps, train, write_module, write_rows
 from huggingface_hub import ModelCard
 from reference import gap, hf_log_probs, hf_model, random_examples, tuned_twin
 from safetensors.torch import load_file, save_file
@@ -71,7 +71,8 @@ def test_qlora_is_merged_into_the_dequantised_weights_and_the_gap_is_reported(ru
 def test_without_its_runtime_an_export_says_so(run_of, model_of, unverified):
     run = run_of("qwen2", "model.lora_rank=20")
     output, record = exported(run, "hf", "--dtype", "FP16", "--checkpoint", "2", output="it's here")
-    assert record == {"format_version": 1, "format": "hf", "dtype": "fp16", "verified": False}
+    assert record == {"format_version": 1, "format": "hf", "dtype": "fp16", "checkpoint": 2, "verified": False}
+    assert "after step 2" in Path("it's here/README.md").read_text()
     assert "Not verified: transformers is missing. Run: pip install 'tunekit[hf]'" in output
     merged, on_base = commands(output)
     assert merged == ["vllm", "serve", "it's here"]
@@ -128,6 +129,22 @@ def test_a_resumed_run_replaces_its_own_exports_and_no_others(model_of, unverifi
     assert "export.1.output_dir" in refused("run", *job(model_of("qwen2"), step, "output_dir=other"))
     assert not Path("other").exists()
 
+    Path("out/hf/README.md").write_text("my card")
+    train(model_of("qwen2"), step, "max_steps=4", "resume_from_checkpoint=true")
+    assert [path / "README.md" for path in Path().rglob("*.edited*")] == [card := Path("out/hf.edited1/README.md")]
+    assert card.read_text() == "my card"
+
+
+@pytest.mark.parametrize("part", ["adapter", "model", "checkpoints/step_2"])
+def test_a_part_of_a_run_is_exported_with_the_runs_settings(model_of, unverified, part):
+    Path("secret").mkdir()
+    data = write_rows([chat("a", "b")], "secret/chats.jsonl")
+    train(model_of("qwen2"), f"dataset.data_files={data}", "dataset.new_system_prompt=Talk like a pirate")
+    assert exported(f"out/{part}", "hf")[1]["dtype"] == "fp32"
+    card = Path("exported/README.md").read_text()
+    assert all(each in card for each in ("a pirate", "chats.jsonl", f"base_model: {model_of('qwen2').name}"))
+    assert "secret" not in card
+
 
 def test_a_failed_export_costs_neither_the_run_nor_the_next_export(model_of, unverified):
     write_module("squat", "import os\nclass Squat:\n    def on_start(self, trainer): os.makedirs('first/mine')")
@@ -162,6 +179,8 @@ def test_what_is_missing_is_named_before_training(model_of, monkeypatch, command
         ("[{_component_: tunekit.export.HF, output_dir: out}]", "overlap"),
         ("[{_component_: tunekit.export.HF, output_dir: out/model}]", "overlap"),
         ("[{_component_: tunekit.export.ONNX, dtype: bf16}]", "export.0.dtype"),
+        ("[{_component_: tunekit.export.HF, output_dir: /dev/null/below}]", "not a writable folder"),
+        ("[ggml]", "Choose hf, onnx or gguf"),
         ("[tunekit.training.Hook]", "not tunekit.export.HF"),
     ],
 )
@@ -178,6 +197,8 @@ def test_bad_steps(model_of, step, message):
         ("--format hf --output new --merge", "--merge does not apply"),
         ("--format hf --output new --public", "Nothing is uploaded"),
         ("--format onnx --output new --dtype q8_0", "fp16"),
+        ("--format gguf --output new --dtype q4_0", "q4_k_m"),
+        ("--format gguf --output new.gguf", "is a folder"),
         ("--format gguf --output new --checkpoint 7", "no checkpoint '7'"),
     ],
 )

@@ -11,10 +11,11 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import gguf
+import psutil
 import pytest
 import torch
 import transformers
-from helpers import exported, job, refused
+from helpers import exported, job, process, refused
 from reference import tuned_twin
 from tiny import FAMILIES
 
@@ -54,6 +55,21 @@ def test_each_dtype(run_of, dtype, stored):
     types = {each.name: each.tensor_type.name for each in gguf.GGUFReader("exported/model.gguf").tensors}
     assert (types["blk.0.attn_q.weight"], types["blk.0.attn_q.bias"]) == (stored, "F32")
     assert sorted(path.name for path in Path("exported").iterdir()) == ["Modelfile", "export.json", "model.gguf"]
+
+
+@needs_llama_cpp
+def test_the_template_keeps_thinking_off(run_of):
+    assert exported(run_of("qwen3", "tokenizer.chat_template_kwargs.enable_thinking=false"), "gguf")[1]["verified"]
+
+
+def test_a_terminated_export_leaves_no_server_and_no_folder(run_of):
+    (server := Path("bin/llama-server")).parent.mkdir()
+    server.write_text("#!/bin/sh\necho $$ > pid\nsleep 0.5\nkill -TERM $PPID\nexec sleep 60\n")
+    server.chmod(0o755)
+    environment = os.environ | {"PATH": f"{server.parent.resolve()}:{os.environ['PATH']}"}
+    assert process("export", run_of("qwen2"), "--format", "gguf", "--output", "new", env=environment).returncode == 143
+    assert not psutil.pid_exists(int(Path("pid").read_text()))
+    assert not list(Path().glob("*new*"))
 
 
 def test_without_llama_cpp_it_is_not_verified(run_of, monkeypatch):

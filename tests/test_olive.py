@@ -135,11 +135,36 @@ def test_qlora_adapts_every_projection_and_lora_may_stop_before_onnx():
 
 @pytest.mark.parametrize("name", ["linear", "cosine", "constant_with_warmup"])
 def test_schedules_equal_those_of_transformers(name):
-    cfg, _ = imported({"passes.tune.type": "lora", "passes.tune.training_args.lr_scheduler_type": name})
+    cfg, _ = imported({"passes.tune.training_args.lr_scheduler_type": name})
     optimizers = [torch.optim.SGD([torch.ones(1)], 1.0) for _ in range(2)]
     ours = instantiate(cfg.lr_scheduler, optimizers[0], num_training_steps=70)
     theirs = transformers.get_scheduler(name, optimizers[1], 3, 70)  # 3% of 70, rounded up
     assert list(map(ours.lr_lambdas[0], range(70))) == pytest.approx(list(map(theirs.lr_lambdas[0], range(70))))
+
+
+def test_settings_that_others_override_are_named():
+    changes = {
+        "passes.tune.lora_alpha": 9,
+        "passes.tune.training_args.eval_steps": 5,
+        "data_configs.0.pre_process_data_config": {"text_cols": "a", "text_template": "{b}"},
+        "passes.convert.merge_adapter_weights": True,
+    }
+    cfg, notes = imported(changes | {"passes.tune.alpha": 4, "passes.tune.eval_data_config": None})
+    assert all(name in notes for name in ("lora_alpha", "eval_steps", "text_cols", "passes.extract"))
+    assert (cfg.model.lora_alpha, cfg.export[0].merge) == (4, True)
+
+
+def test_a_host_without_accelerators_trains_on_what_there_is():
+    cfg, _ = imported({"systems.box.accelerators": None})
+    assert (cfg.device, cfg.export[0].provider) == ("auto", "cpu")
+    assert "tunekit import olive.json" in refused("validate", "olive.json")
+
+
+def test_a_fault_of_the_evaluation_data_names_its_key(model_of):
+    imported()
+    overrides = [f"base_model={model_of('llama3')}", f"dataset.source={write_rows(ROWS[:40], 'dataset.jsonl')}"]
+    message = refused("check", "lora_single_device", "--config", "native.yaml", *overrides)
+    assert "dataset_val.split: train[40:60] selects none" in message
 
 
 def test_users_text_stays_text():
@@ -153,6 +178,7 @@ def test_everything_unsupported_is_named_at_once():
         "passes.tune.modules_to_save": ["lm_head"],
         "passes.tune.target_modules": ["up_proj"],
         "passes.tune.training_args.label_smoothing_factor": 0.1,
+        "passes.tune.lora_dropout": 2,
         "passes.fuse.use_gqa": True,
         "passes.describe.metadata_only": False,
         "systems.box.type": "Docker",
@@ -170,7 +196,10 @@ def test_everything_unsupported_is_named_at_once():
         ({"passes.convert": None}, "needs an OnnxConversion"),
         ({"passes.again": {"type": "lora"}}, "out of order"),
         ({"passes.tune.r": "many"}, "passes.tune.r"),
-        ({"passes.tune.r": 0}, "lora_rank"),
+        ({"passes.tune.r": 0}, "passes.tune.r"),
+        ({"passes.tune.alpah": 8}, "Did you mean 'alpha'"),
+        ({"passes.extract.adapter_type": "lora"}, "supports only dora"),
+        ({"data_configs.1.name": "most", "passes.tune.eval_data_config": "most"}, "several entries of one name"),
         ({"passes.tune.train_data_config": "other"}, "no entry of data_configs"),
         ({"passes": []}, "passes must be an object"),
         ({"input_model.model_path": None}, "input_model.model_path is missing"),

@@ -64,7 +64,8 @@ def genai_greedy(folder, prompt, adapter=None):
 def test_one_graph_serves_the_base_and_adapters_of_any_rank_and_kind(run_of, model_of, family):
     first = run_of(family, "model.use_dora=true")
     second = run_of(family, "model.lora_rank=3", "model.lora_attn_modules=[k_proj]", "model.use_rslora=true")
-    _, record = exported(first, "onnx")
+    output, record = exported(first, "onnx")
+    assert "Warning" not in output
     assert record["gap"] < 1e-4 < 0.05 < record["adapter_effect"]
     (other := describe_trained(second, None, "cpu", None)).load()
     onnx_weights.write_adapter(other.model, torch.float32, Path("other.onnx_adapter"))

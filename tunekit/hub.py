@@ -77,6 +77,10 @@ def download(
     return Path(found)
 
 
+def is_hub_id(source: str) -> bool:
+    return bool(_HUB_ID.fullmatch(source)) and not user_path(source).exists()
+
+
 def check_upload(repo: str) -> None:
     from huggingface_hub import get_token
 

@@ -10,13 +10,14 @@ from types import ModuleType
 from typing import Any
 
 from tunekit import bundled
-from tunekit.compat import torchtune
+from tunekit.compat import olive, torchtune
 from tunekit.config import Config, files, settings
 from tunekit.config.node import COMPONENT, join, unread_keys
 from tunekit.disk import user_path
 from tunekit.errors import UserError, suggest
 from tunekit.recorded import recorded_settings
 from tunekit.terminal import note
+from tunekit.text import read_json
 
 _MODEL_KEYS = ("model", "tokenizer", "checkpointer")
 
@@ -69,7 +70,9 @@ def _defaults(recipe_defaults: Mapping[str, Any] | None) -> dict[str, Any]:
 def _load(name: str | Path, overrides: Iterable[str], defaults: dict[str, Any]) -> tuple[Config, set[str]]:
     """The config, and the keys that the user chose for the recipe to read."""
     path = bundled.find_config(str(name))
-    written = files.read_yaml(path)
+    written = read_json(path) if path.suffix.lower() == ".json" else files.read_yaml(path)
+    if olive.is_olive(written):
+        raise UserError(f"{path} is an Olive recipe. Convert it first: tunekit import {path} --output CONFIG.yaml")
     if base := written.get("base_model"):
         written |= {key: _refer_to_base(written[key], str(base)) for key in _MODEL_KEYS if key in written}
     values = copy.deepcopy(written)

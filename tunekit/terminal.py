@@ -1,8 +1,11 @@
 """What tunekit prints. Markup is off, so that users' text stays text."""
 
+import logging
 import os
 import re
-from contextlib import suppress
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from rich.console import Console
@@ -40,3 +43,15 @@ def warn(message: str) -> None:
 
 def gigabytes(count: float) -> str:
     return f"{count / 1e9:.2f} GB"
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hide the warnings of other libraries, where the user can do nothing about them."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)

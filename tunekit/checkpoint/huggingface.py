@@ -11,7 +11,7 @@ import xxhash
 from torch import Tensor, nn
 
 from tunekit.adapters.swap import adapters
-from tunekit.checkpoint.peft import check_adapter, load_adapter, write_adapter
+from tunekit.checkpoint.peft import check_adapter, load_adapter, needs_nf4, write_adapter
 from tunekit.checkpoint.weights import WeightFiles, write_weights
 from tunekit.disk import user_path
 from tunekit.errors import UserError
@@ -20,6 +20,7 @@ from tunekit.models.decoder import Decoder
 from tunekit.models.spec import rope_parameters
 from tunekit.modules.linear import Linear
 from tunekit.modules.nf4 import quantise
+from tunekit.terminal import warn
 from tunekit.text import read_json, write_json
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -107,6 +108,8 @@ class HFCheckpointer:
             layer.initialise(generator)
         if self.first_adapter:
             load_adapter(model, self.first_adapter)
+            if needs_nf4(self.first_adapter) and not model.quantised:
+                warn(f"{self.first_adapter} belongs to NF4 weights. For those, set model.quantize_base=true.")
 
     def save_adapter(self, model: Decoder, folder: Path) -> None:
         write_adapter(model, folder, base=self.base)

@@ -89,7 +89,8 @@ def report(runs: tuple[Path, ...], output: Path | None) -> None:
 @click.option("--format", "kind", required=True, type=click.Choice(["hf", "onnx", "gguf"], case_sensitive=False))
 @click.option("--output", required=True, help="A new folder.")
 @click.option(
-    "--dtype", help="hf: bf16, fp16 or fp32, by default the run's. onnx: fp32 or fp16. gguf: f16, bf16, q8_0 or q4_k_m."
+    "--dtype",
+    help="hf: bf16, fp16 or fp32, by default the run's. onnx: fp32 or fp16. gguf: f16, bf16, f32, q8_0, q4_k_m.",
 )
 @click.option("--checkpoint", metavar="best|N", help="A checkpoint of the run, in place of its final weights.")
 @click.option("--merge", is_flag=True, help="onnx: merge the adapter into the graph.")
@@ -99,23 +100,34 @@ def report(runs: tuple[Path, ...], output: Path | None) -> None:
 def export(source: str, kind: str, output: str, checkpoint: str | None, **options: Any) -> None:
     """Write a run's result for another runtime, and verify it there."""
     import inspect
+    import re
+    import signal
 
-    from tunekit.config.registry import check_type
     from tunekit.disk import user_path
     from tunekit.export import GGUF, HF, ONNX
     from tunekit.export.base import refuse_unless_free
     from tunekit.generation.loading import describe_trained
 
-    component = {"hf": HF, "onnx": ONNX, "gguf": GGUF}[kind]
+    component = next(each for each in (HF, ONNX, GGUF) if each.name == kind)
     given = {name: value for name, value in options.items() if value}
     accepted = inspect.signature(component).parameters
     if foreign := given.keys() - accepted.keys():
         raise UserError(f"--{min(foreign).replace('_', '-')} does not apply to --format {kind}. Remove it.")
     if "dtype" in given:
-        choices = accepted["dtype"].annotation
-        given["dtype"] = check_type(given["dtype"].lower(), choices, f"--dtype for {kind}")
+        given["dtype"] = re.sub(r"^f(?=\d)", "fp", given["dtype"].lower())
+        if given["dtype"] not in component.dtypes:
+            raise UserError(
+                f"--dtype for {kind} cannot be '{options['dtype']}'. Choose from: {', '.join(component.dtypes)}."
+            )
     step, folder = component(**given), user_path(output)
+    if folder.suffix in (".gguf", ".onnx", ".safetensors"):
+        raise UserError(
+            f"--output is a folder, since an export has several files. Try --output {folder.with_suffix('')}"
+        )
     refuse_unless_free(folder, "--output")
+    # As an exception, it ends the runtime's server too and removes the unfinished folder.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, previous))
     trained = describe_trained(source, checkpoint, "cpu", None)
     step.check(trained)
     trained.load()

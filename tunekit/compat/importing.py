@@ -35,8 +35,8 @@ def import_file(path: Path) -> Imported:
     values = read_yaml(path) if path.suffix.lower() in (".yaml", ".yml") else read_json(path)
     if torchtune.is_torchtune(values):
         raise UserError(f"{path} is a torchtune config, which `tunekit run` takes as it is.")
-    if not values.keys() & {"input_model", "passes"}:
-        raise UserError(f"{path} is not an Olive recipe: it has neither input_model nor passes.")
+    if not olive.is_olive(values):
+        raise UserError(f"{path} is not an Olive recipe: it has no input_model.")
     ledger = Ledger()
     try:
         config = olive.translate(Section(values, "", ledger))

@@ -1,6 +1,8 @@
 """Translates an Olive recipe: one adapter pass, and the passes that take its result to ONNX."""
 
-from typing import Any
+from typing import Annotated, Any
+
+from annotated_types import Ge, Gt, Lt
 
 from tunekit.compat.reading import REQUIRED, Section
 from tunekit.compat.trainer_arguments import training_settings
@@ -20,6 +22,10 @@ _EXTERNAL_DATA = (
 )
 
 
+def is_olive(values: Node) -> bool:
+    return "input_model" in values and "model" not in values
+
+
 def translate(recipe: Section) -> Node:
     model = recipe.section("input_model")
     model.only("type", "HfModel")
@@ -28,7 +34,7 @@ def translate(recipe: Section) -> Node:
     recipe.ignore("tunekit caches only tokens", "cache_dir", "clean_cache", "cache_config")
     recipe.ignore("the output is always a run's folder", "workflow_id", "no_artifacts")
     recipe.ignore("tunekit has one level", "log_severity_level", "ort_log_severity_level", "ort_py_log_severity_level")
-    recipe.only("evaluate_input_model", False, True)  # it acts only with an evaluator, which is refused
+    recipe.ignore("it acts only with an evaluator", "evaluate_input_model")
 
     kind, training, later = _passes(recipe.section("passes"))
     systems = recipe.section("systems")
@@ -51,7 +57,9 @@ def translate(recipe: Section) -> Node:
         "device": host or "auto",
         "dtype": training.choose("torch_dtype", _DTYPES, "bfloat16"),
         "save_adapter_weights_only": "MergeAdapterWeights" not in later,
-        "export": _onnx(later, "auto" if host and host == target else target or "cpu"),
+        "export": _onnx(
+            later, "dora" if kind == "dora" else "lora", "auto" if host and host == target else target or "cpu"
+        ),
     }
 
 
@@ -77,12 +85,14 @@ def _passes(passes: Section) -> tuple[str, Section, dict[str, Section]]:
     return *found.pop(0), {_LATER[rank - 1]: each for rank, (_, each) in found.items()}
 
 
-def _device(system: Section) -> str:
+def _device(system: Section) -> str | None:
     system.only("type", "LocalSystem")
     listed = system.take("accelerators", list[dict], [])
+    if not listed:
+        return None
     if len(listed) > 1:
         system.refuse("accelerators", "lists several, but tunekit supports one")
-    accelerator = Section(listed[0] if listed else {}, f"{system.path}.accelerators.0", system.ledger)
+    accelerator = Section(listed[0], f"{system.path}.accelerators.0", system.ledger)
     providers = accelerator.take("execution_providers", list[str], [])
     if set(providers) - {"CUDAExecutionProvider", "CPUExecutionProvider"}:
         accelerator.refuse("execution_providers", f"is {providers}, but tunekit supports only CUDA and the CPU")
@@ -90,7 +100,7 @@ def _device(system: Section) -> str:
     return str(accelerator.choose("device", {"cpu": "cpu", "gpu": "cuda"}, by_provider))
 
 
-def _system(recipe: Section, role: str, devices: dict[str, str]) -> str | None:
+def _system(recipe: Section, role: str, devices: dict[str, str | None]) -> str | None:
     if isinstance(recipe.unread.get(role), dict):
         return _device(recipe.section(role))
     return recipe.choose(role, devices or {"a name under systems": None}, None) if role in recipe.unread else None
@@ -106,15 +116,17 @@ def _adapter(kind: str, training: Section) -> Node:
         training.ignore("torch_dtype decides it", "compute_dtype")
         training.ignore("torchao always quantises the scales", "double_quant")
         training.ignore("the adapter always records it", "save_quant_config")
+    if "alpha" in training.unread:
+        training.ignore("alpha wins", "lora_alpha")
     return {
         COMPONENT: "tunekit.models.lora_decoder",
         "source": "${base_model}",
         "lora_attn_modules": [name for name in _ATTENTION if name in targets],
         "apply_lora_to_mlp": _MLP[0] in targets,
         "apply_lora_to_output": "lm_head" in targets,
-        "lora_rank": training.take("r", int, 64),
+        "lora_rank": training.take("r", Annotated[int, Gt(0)], 64),
         "lora_alpha": training.take("alpha", int | float, training.take("lora_alpha", int | float, 16)),
-        "lora_dropout": training.take("lora_dropout", float, 0.05),
+        "lora_dropout": training.take("lora_dropout", Annotated[float, Ge(0), Lt(1)], 0.05),
         "use_dora": kind == "dora",
         "use_rslora": training.take("use_rslora", bool, False),
         "quantize_base": kind == "qlora",
@@ -126,6 +138,8 @@ def _data_configs(recipe: Section, training: Section) -> Node:
     if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
         raise UserError("data_configs must be a list of objects.")
     named = {str(each.get("name")): each for each in listed}
+    if len(named) < len(listed):
+        recipe.refuse("data_configs", "has several entries of one name")
     data, used = {}, set()
     for key, native in (("train_data_config", "dataset"), ("eval_data_config", "dataset_val")):
         if isinstance(training.unread.get(key), dict):
@@ -150,6 +164,8 @@ def _dataset(config: Section) -> Node:
     text.only("drop_short_sequences", False)
     text.ignore("nothing is padded", "pad_to_max_len", "padding_side", "use_attention_mask")
     text.ignore("tunekit picks its own", "processing_batch_size")
+    if "text_template" in text.unread:
+        text.ignore("text_template wins", "text_cols")
     columns = text.take("text_cols", str | list[str], "text")
     joined = " ".join(f"{{{name}}}" for name in ([columns] if isinstance(columns, str) else columns))
     return {
@@ -167,7 +183,7 @@ def _dataset(config: Section) -> Node:
     }
 
 
-def _onnx(passes: dict[str, Section], provider: str) -> list[Node]:
+def _onnx(passes: dict[str, Section], kind: str, provider: str) -> list[Node]:
     """The ONNX passes are one export, whose result is that of the last of them."""
     after = [passes[name] for name in _LATER[2:] if name in passes]
     if (conversion := passes.get("OnnxConversion")) is None:
@@ -198,7 +214,9 @@ def _onnx(passes: dict[str, Section], provider: str) -> list[Node]:
                 optimisation.refuse("keep_io_types", "must be false: an fp16 graph has fp16 inputs and outputs")
             dtype = "fp16"
     if extraction := passes.get("ExtractAdapters"):
-        extraction.only("adapter_type", "lora", "dora")
+        if merged:
+            conversion.ledger.inert.append(f"{extraction.path} (the adapter is merged before it)")
+        extraction.only("adapter_type", kind)
         extraction.only("save_format", "onnx_adapter")
         for key in ("make_inputs", "dynamic_lora_r", "optional_inputs"):
             extraction.only(key, True)

@@ -1,5 +1,6 @@
 """Reads another system's file so that no setting is passed over: each is used, said to have no effect, or refused."""
 
+import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,7 +24,7 @@ class Ledger:
 
     def close(self) -> list[str]:
         """The notes for the user. Everything that is refused or was never read is named in one error."""
-        unread = [f"{join(each.path, key)} is not supported" for each in self.sections for key in each.unread]
+        unread = [each.unknown(key) for each in self.sections for key in each.unread]
         if faults := list(dict.fromkeys(self.refused + unread)):
             raise UserError("Remove or change these settings, and import it again:\n  " + "\n  ".join(faults))
         inert = ", ".join(dict.fromkeys(self.inert))
@@ -38,20 +39,30 @@ class Section:
             raise UserError(f"{path} must be an object of settings, not {values!r}.")
         self.path, self.ledger = path, ledger
         self.unread = {key: value for key, value in values.items() if value is not None}
+        self._known: set[str] = set()
         ledger.sections.append(self)
 
     def take(self, key: str, kind: Any, default: Any = None) -> Any:
+        self._known.add(key)
         if key not in self.unread:
             if default is REQUIRED:
                 raise UserError(f"{join(self.path, key)} is missing.")
             return default
-        return escaped(check_type(self.unread.pop(key), kind, join(self.path, key)))
+        try:
+            return escaped(check_type(self.unread.pop(key), kind, join(self.path, key)))
+        except UserError as error:
+            if default is REQUIRED:
+                raise
+            self.ledger.refused.append(str(error))
+            return default
 
     def section(self, key: str) -> "Section":
+        self._known.add(key)
         return Section(self.unread.pop(key, {}), join(self.path, key), self.ledger)
 
     def choose(self, key: str, table: Mapping[Any, Any], default: Any) -> Any:
         """The table's entry for the value, in any letter case."""
+        self._known.add(key)
         value = self.unread.pop(key, default)
         for option, result in table.items():
             if str(option).lower() == str(value).lower():
@@ -66,6 +77,10 @@ class Section:
     def ignore(self, why: str, *keys: str) -> None:
         self.ledger.inert += [f"{join(self.path, key)} ({why})" for key in keys if key in self.unread]
         self.unread = {key: value for key, value in self.unread.items() if key not in keys}
+
+    def unknown(self, key: str) -> str:
+        close = difflib.get_close_matches(str(key), self._known, 1, 0.75)
+        return f"{join(self.path, key)} is not supported" + (f". Did you mean '{close[0]}'?" if close else "")
 
     def refuse(self, key: str, why: str) -> None:
         self.ledger.refused.append(f"{join(self.path, key)} {why}")

@@ -16,7 +16,7 @@ def training_settings(arguments: Section, defaults: Mapping[str, Any], *, valida
     """`defaults` are the other system's own learning_rate, lr_scheduler_type and warmup_ratio."""
     arguments.unread |= arguments.take("extra_args", dict, {})
     arguments.only("optim", *_ADAMW)
-    arguments.only("report_to", "none", "[]")
+    arguments.only("report_to", "none", "[]", "['none']")
     arguments.ignore("tunekit cuts its own micro-batches", "per_device_eval_batch_size", "group_by_length")
     arguments.ignore("checkpoints go to the run's folder", "output_dir", "overwrite_output_dir")
     arguments.ignore("tunekit needs no workers", "dataloader_num_workers", "dataloader_pin_memory")
@@ -43,6 +43,8 @@ def training_settings(arguments: Section, defaults: Mapping[str, Any], *, valida
     arguments.only("save_strategy", "steps")
     for key in ("eval_strategy", "evaluation_strategy"):
         arguments.only(key, "steps", *([] if validates else ["no"]))
+    if not validates:
+        arguments.ignore("there is no evaluation data", "eval_steps")
     interval = arguments.take("eval_steps", int, logging_steps)
     return settings | ({"run_val_every_n_steps": interval} if validates else {})
 

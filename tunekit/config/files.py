@@ -111,7 +111,9 @@ def _expanded(key: str, value: Any) -> Any:
         return value
     if isinstance(value, list):
         return [_expanded(key, item) for item in value]
-    if key == "export" and value in ("hf", "onnx", "gguf"):  # as the command names them
+    if key == "export" and _is_literal(value) and "." not in value:  # as the command names them
+        if value.lower() not in ("hf", "onnx", "gguf"):
+            raise UserError(f"export: '{value}' is not a format. Choose hf, onnx or gguf, as in export=[hf,gguf].")
         value = f"tunekit.export.{value.upper()}"
     return {COMPONENT: value} if _is_literal(value) else value
 

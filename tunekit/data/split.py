@@ -1,5 +1,6 @@
 """Holds out rows for validation, by what they contain, so that the split is the same in every run."""
 
+import re
 from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Any
@@ -11,6 +12,8 @@ from tunekit.data.examples import Examples, Listed, as_examples
 from tunekit.data.findings import Findings
 from tunekit.errors import UserError
 
+_DATASET_KEY = re.compile(r"(?<![^ '])dataset\.(?!json|[ct]sv|txt|parquet|arrow)")  # and not a file's name
+
 
 def hold_out(dataset: Any, fraction: float | None = None, validation: Any = None) -> tuple[Examples, Examples]:
     """The training and the validation examples. A list of datasets is mixed.
@@ -20,7 +23,7 @@ def hold_out(dataset: Any, fraction: float | None = None, validation: Any = None
     """
     whole = as_examples(dataset)
     if validation is not None:
-        return whole, as_examples(validation)
+        return whole, _as_validation(as_examples(validation))
     if fraction == 0:
         return whole, Listed([])
 
@@ -49,7 +52,8 @@ class Share(Examples):
 
     @cached_property
     def entries(self) -> np.ndarray:
-        return self.whole.entries[self._numbers]
+        numbers = self._numbers  # first, since choosing may explain a fault in reading
+        return self.whole.entries[numbers]
 
     @property
     def findings(self) -> Findings:
@@ -60,6 +64,19 @@ class Share(Examples):
 
     def example(self, number: int) -> Example:
         return self.whole.example(int(self._numbers[number]))
+
+
+def _as_validation(examples: Examples) -> Examples:
+    """A dataset does not know which key it stands under, so its errors name the keys of the training data."""
+
+    def read() -> Examples:
+        try:
+            len(examples)
+        except UserError as error:
+            raise UserError(_DATASET_KEY.sub("dataset_val.", str(error))) from error
+        return examples
+
+    return Share(examples, lambda: np.ones(len(read()), bool), lambda: read().findings)
 
 
 def _families(entries: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A chat template, run in Jinja's sandbox with the settings that transformers uses."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import date
 from functools import cached_property
@@ -85,6 +86,11 @@ def with_defaults(source: str, settings: Mapping[str, Any]) -> str:
         for name, value in settings.items()
     ]
     return "".join(lines) + source
+
+
+def with_defaults_fixed(source: str) -> str:
+    """The defaults of `with_defaults`, made to win over what a program passes."""
+    return re.sub(r"(?m)^\{% if (\w+) is not defined %\}(\{% set \1 = .*%\})\{% endif %\}$", r"\2", source)
 
 
 class _GenerationTag(ext.Extension):

@@ -92,7 +92,7 @@ class _Blocks:
         if last and total < size:
             raise UserError(
                 f"The rows of {last.origin} hold {total:,} tokens in all, too few for one block of {size:,}. "
-                "Lower block_size, or widen the split."
+                "Lower dataset.block_size, or widen the split."
             )
 
     def _one_for_each_row(self, rows: Iterable[tuple[list[int], Record]]) -> Iterator[tuple[list[int], Record]]:

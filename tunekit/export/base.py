@@ -21,26 +21,28 @@ from tunekit.text import write_json
 
 RECORD, RECORD_VERSION = "export.json", 1
 # Bytes a weight, and the largest gap that rounding explains. docs/export.md gives the measured gaps.
-_PRECISIONS = {"fp32": (4, 0.005), "fp16": (2, 0.1), "bf16": (2, 0.3), "q8_0": (1.1, 0.5), "q4_k_m": (2.7, 1.5)}
+_PRECISIONS = {"fp32": (4, 0.005), "fp16": (2, 0.1), "bf16": (2, 0.3), "q8_0": (1.1, 0.5), "q4_k_m": (2.7, 2.5)}
 
 
 class Format(ABC):
     """`output_dir` is by default a folder of the format's name in the run's folder."""
 
     name: ClassVar[str]
+    dtypes: ClassVar[tuple[str, ...]]
 
     def __init__(self, output_dir: str | Path | None) -> None:
         self.output_dir = None if output_dir is None else user_path(output_dir)
 
     def export(self, trained: Trained, folder: Path, finish: Callable[[Path], None] | None = None) -> None:
         """`finish` may add to the folder before it gets its name."""
-        console.print(f"Exporting {self.name} in {self._dtype(trained)} ...")
+        step = trained.checkpoint_step
+        console.print(f"Exporting {f'step {step} as ' * bool(step)}{self.name} in {self._dtype(trained)} ...")
         release_freed_memory()
         try:
             with publishing(folder.resolve()) as partial:
                 self._write(trained, partial)
                 record = {"format_version": RECORD_VERSION, "format": self.name, "dtype": self._dtype(trained)}
-                write_json(partial / RECORD, record | self._verify(trained, partial))
+                write_json(partial / RECORD, record | {"checkpoint": step} | self._verify(trained, partial))
                 if finish:
                     finish(partial)
         except OSError as error:

@@ -10,24 +10,31 @@ import yaml
 from tunekit.adapters.swap import adapter_spec
 from tunekit.disk import user_path
 from tunekit.generation.loading import Trained
+from tunekit.hub import is_hub_id
 
 _DATA = ("dataset", "dataset_val", "val_fraction")
 _TRAINING = (
     *("model", "tokenizer", "loss", "optimizer", "lr_scheduler", "clip_grad_norm"),
     *("global_batch_size", "epochs", "max_steps", "seed", "dtype"),
 )
-_PATHS = ("source", "data_files", "data_dir", "path", "merges_file", "chat_template")
+_PATHS = ("data_files", "data_dir", "path", "merges_file", "chat_template")
 
 
 def model_card(trained: Trained) -> str:
-    source = str(trained.checkpointer.source)
+    spec = adapter_spec(trained.model)
+    # A merged model is its own source, so only its run knows the base.
+    source = str(
+        trained.checkpointer.source if spec else trained.settings.get("base_model") or trained.checkpointer.source
+    )
     header: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["tunekit"]}
-    if not user_path(source).is_dir():
+    if is_hub_id(source):
         header["base_model"] = source
     method = ""
-    if spec := adapter_spec(trained.model):
+    if spec:
         base = "the base's NF4 weights, dequantised" if trained.model.quantised else "the base's weights"
         method = f" A {'DoRA' if spec.dora else 'LoRA'} adapter of rank {spec.rank} is merged into {base}."
+    if step := trained.checkpoint_step:
+        method += f" These are the weights after step {step}."
     sections = {
         "Base model": {"base_model": source if "base_model" in header else user_path(source).resolve().name},
         "Data": {key: trained.settings[key] for key in _DATA if trained.settings.get(key)},
@@ -44,12 +51,16 @@ def model_card(trained: Trained) -> str:
 def _without_folders(value: Any, is_path: bool = False) -> Any:
     if isinstance(value, dict):
         kept = {key: item for key, item in value.items() if item is not None}
-        return {key: _without_folders(item, is_path or key in _PATHS) for key, item in kept.items()}
+        return {key: _without_folders(item, is_path or _is_path(key, item)) for key, item in kept.items()}
     if isinstance(value, list):
         return [_without_folders(item, is_path) for item in value]
-    if is_path and isinstance(value, str) and "{" not in value and (user_path(value).is_absolute() or value[:1] == "."):
-        return PurePath(value).name
-    return value
+    return PurePath(value).name if is_path and isinstance(value, str) else value
+
+
+def _is_path(key: str, value: Any) -> bool:
+    if key == "source":
+        return not is_hub_id(str(value))
+    return key in _PATHS and not (key == "chat_template" and "{" in str(value))
 
 
 def _fenced(values: dict[str, Any]) -> str:

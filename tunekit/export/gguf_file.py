@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tunekit.checkpoint.huggingface import dense_weight, merged_shapes
+from tunekit.data.template import with_defaults_fixed
 from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.data.vocabulary import LLAMA_WORDS, QWEN_WORDS
 from tunekit.errors import UserError
@@ -130,5 +131,6 @@ def _describe_tokenizer(writer: Any, tokenizer: ChatTokenizer, size: int) -> Non
     first = tokenizer.vocabulary.id_of(tokenizer.named.get("bos_token", ""))
     writer.add_bos_token_id(next(iter(stops)) if first is None else first)
     writer.add_add_bos_token(tokenizer.opens_with_bos)
+    # llama.cpp always passes an enable_thinking of its own, which would win over a mere default.
     if tokenizer.saved_template is not None:
-        writer.add_chat_template(tokenizer.saved_template)
+        writer.add_chat_template(with_defaults_fixed(tokenizer.saved_template))

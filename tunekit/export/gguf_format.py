@@ -4,7 +4,7 @@ import shlex
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from tunekit.errors import UserError
 from tunekit.export import llama_cpp
@@ -15,19 +15,20 @@ from tunekit.generation.loading import Trained
 from tunekit.terminal import warn
 
 MODEL = "model.gguf"
+_Dtype = Literal["fp16", "bf16", "fp32", "q8_0", "q4_k_m"]
 _OTHER_NAMES = {"f16": "fp16", "f32": "fp32"}  # as llama.cpp spells them
 
 
 class GGUF(Format):
     """q4_k_m needs llama.cpp's `llama-quantize` on the PATH."""
 
-    name = "gguf"
+    name, dtypes = "gguf", get_args(_Dtype)
 
     def __init__(
         self,
         *,
         output_dir: str | Path | None = None,
-        dtype: Literal["f16", "fp16", "bf16", "f32", "fp32", "q8_0", "q4_k_m"] = "f16",
+        dtype: _Dtype | Literal["f16", "f32"] = "f16",
     ) -> None:
         super().__init__(output_dir)
         self._chosen = _OTHER_NAMES.get(dtype, dtype)

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from safetensors.torch import load_file
 
@@ -22,19 +22,20 @@ from tunekit.generation.loading import Trained
 from tunekit.modules.backend import DTYPES, dtype_name
 from tunekit.terminal import console
 
+_Dtype = Literal["bf16", "fp16", "fp32"]
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
 
 
 class HF(Format):
     """`dtype` is by default the run's. With `hub_repo`, the result is uploaded, as a private model unless `public`."""
 
-    name = "hf"
+    name, dtypes = "hf", get_args(_Dtype)
 
     def __init__(
         self,
         *,
         output_dir: str | Path | None = None,
-        dtype: Literal["bf16", "fp16", "fp32"] | None = None,
+        dtype: _Dtype | None = None,
         hub_repo: str | None = None,
         public: bool = False,
     ) -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tunekit.errors import UserError
-from tunekit.export.base import Format, refuse_unless_free
+from tunekit.export.base import RECORD, Format, refuse_unless_free
 from tunekit.generation.loading import Trained
 from tunekit.terminal import warn
 
@@ -26,12 +27,7 @@ class Export:
         self._steps = steps
 
     def check_needs(self, trainer: Trainer) -> None:
-        """The part of the check that does not depend on the run's folder."""
-        for step in self._steps:
-            step.check(_trained(trainer))
-
-    def check(self, trainer: Trainer) -> None:
-        self.check_needs(trainer)
+        """The part of the check that does not depend on what the disk holds."""
         roots = (trainer.folder.path, trainer.checkpointer.output_dir or trainer.folder.path)
         taken = [(root / name).resolve() for root in roots for name in _RUN_FOLDERS]
         for number, step in enumerate(self._steps):
@@ -39,7 +35,12 @@ class Export:
             if any(each.is_relative_to(folder.resolve()) or folder.resolve().is_relative_to(each) for each in taken):
                 raise UserError(f"{folder} would overlap another output of this run. Set {setting} to another folder.")
             taken.append(folder.resolve())
-            _refuse_if_foreign(folder, setting, trainer)
+            step.check(_trained(trainer))
+
+    def check(self, trainer: Trainer) -> None:
+        self.check_needs(trainer)
+        for number, step in enumerate(self._steps):
+            _refuse_if_foreign(folder := _folder(step, trainer), f"export.{number}.output_dir", trainer)
             trainer.folder.reserve(step.size(_trained(trainer)), folder)
 
     def on_end(self, trainer: Trainer) -> None:
@@ -48,6 +49,7 @@ class Export:
         for number, step in enumerate(self._steps):
             try:
                 _refuse_if_foreign(folder := _folder(step, trainer), f"export.{number}.output_dir", trainer)
+                _set_aside_if_edited(folder)
                 step.export(_trained(trainer), folder, trainer.folder.sign)
             except UserError as error:
                 failures += 1
@@ -67,6 +69,16 @@ def _trained(trainer: Trainer) -> Trained:
 
 def _folder(step: Format, trainer: Trainer) -> Path:
     return step.output_dir or trainer.folder.path / step.name
+
+
+def _set_aside_if_edited(folder: Path) -> None:
+    """A resumed run replaces its exports, but people edit cards and Modelfiles. The record is written last."""
+    if (record := folder / RECORD).is_file() and any(
+        each.stat().st_mtime_ns > record.stat().st_mtime_ns for each in folder.glob("[!.]*")
+    ):
+        names = (folder.with_name(f"{folder.name}.edited{number}") for number in count(1))
+        aside = folder.rename(next(name for name in names if not name.exists()))
+        warn(f"{folder} was changed after it was exported, so it is kept as {aside}.")
 
 
 def _refuse_if_foreign(folder: Path, setting: str, trainer: Trainer) -> None:

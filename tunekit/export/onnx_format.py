@@ -1,10 +1,11 @@
 """A folder for onnxruntime-genai: the graph, the adapter, the tokenizer and genai_config.json."""
 
+import json
 import os
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -15,9 +16,11 @@ from tunekit.export.base import Format, require_extra
 from tunekit.export.probes import Probe, Reading
 from tunekit.generation.loading import Trained
 from tunekit.modules.backend import DTYPES
+from tunekit.terminal import warn
 from tunekit.text import write_json
 
 GRAPH, ADAPTER = "model.onnx", "adapter_weights.onnx_adapter"
+_Dtype = Literal["fp32", "fp16"]
 
 
 class ONNX(Format):
@@ -26,13 +29,13 @@ class ONNX(Format):
     Unless `merge` is set, the graph is the base model, and the adapter is a file of its own.
     """
 
-    name = "onnx"
+    name, dtypes = "onnx", get_args(_Dtype)
 
     def __init__(
         self,
         *,
         output_dir: str | Path | None = None,
-        dtype: Literal["fp32", "fp16"] | None = None,
+        dtype: _Dtype | None = None,
         provider: Literal["cpu", "cuda", "auto"] = "cpu",
         merge: bool = False,
         optimize: bool = True,
@@ -85,6 +88,8 @@ class ONNX(Format):
                 loaded = genai.Adapters(model)
                 loaded.load(str(folder / ADAPTER), "trained")
             tokenizer = genai.Tokenizer(model)
+            if not all(_writes_prompt(tokenizer, each) for each in probes):
+                warn("onnxruntime-genai does not write this chat template as training did. Render prompts with Jinja.")
             opening = [] if probes[0].messages else trained.tokenizer.vocabulary.opening
             return runtime, [
                 Reading.of_logits(opening + tokenizer.encode(each.text).tolist(), _logits(genai, model, loaded, each))
@@ -97,6 +102,16 @@ class ONNX(Format):
         if self._extracts(trained):
             return f"Open it in onnxruntime-genai, and activate {folder / ADAPTER}: without it, it is the base model."
         return "Open it in onnxruntime-genai."
+
+
+def _writes_prompt(tokenizer: Any, probe: Probe) -> bool:
+    """Callers choose whether to use its template engine, so a mismatch does not fail the export."""
+    if probe.messages is None:
+        return True
+    try:
+        return bool(tokenizer.apply_chat_template(json.dumps(probe.messages), add_generation_prompt=True) == probe.text)
+    except RuntimeError:
+        return False
 
 
 def _logits(genai: Any, model: Any, loaded: Any, probe: Probe) -> torch.Tensor:

@@ -3,10 +3,6 @@
 The weights are inputs at this stage, so tracing and optimising take little memory and cannot fold any of them.
 """
 
-import contextlib
-import logging
-import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import onnx_ir as ir
@@ -19,6 +15,7 @@ from tunekit.adapters.swap import adapters
 from tunekit.models.decoder import Context, Decoder
 from tunekit.models.spec import ModelSpec
 from tunekit.modules.linear import Linear
+from tunekit.terminal import quietly
 
 OPSET = 20
 _PREFIX = "decoder."
@@ -33,7 +30,7 @@ def weightless_graph(model: Decoder, dtype: torch.dtype, *, optimize: bool) -> i
         ids, mask, positions = (torch.empty(2, length, dtype=torch.int64) for length in (3, 8, 3))
         past = [torch.empty(2, spec.kv_heads, 5, spec.head_size, dtype=dtype) for _ in caches]
     free = Dim.DYNAMIC
-    with _quiet(), torch.no_grad():
+    with quietly(), torch.no_grad():  # the tools report on operators and patterns that this graph does not have
         program = torch.onnx.export(
             wrapper,
             (ids, mask, positions, past),
@@ -135,15 +132,3 @@ def _name_dimensions(graph: ir.Graph, spec: ModelSpec) -> None:
     for value in (*graph.inputs, *graph.outputs):
         if shape := shapes.get(str(value.name).partition(".")[0]):
             value.shape = ir.Shape(shape)
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter and the optimiser report on operators and patterns that this graph does not have."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(before)

@@ -1,5 +1,6 @@
 """Opens a model, an adapter, or a run at any of its checkpoints."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,12 @@ class Trained:
         dataset = self.settings.get("dataset")
         return dataset.get("new_system_prompt") if isinstance(dataset, dict) else None
 
+    @property
+    def checkpoint_step(self) -> int | None:
+        """None for a run's final weights."""
+        found = re.fullmatch(r"step_(\d+)", self.adapter.name) if self.adapter else None
+        return int(found[1]) if found else None
+
     def load(self) -> None:
         self.checkpointer.load(self.model, self.backend.device, self.backend.weights)
 
@@ -64,6 +71,10 @@ def describe_trained(source: str | Path, checkpoint: int | str | None, device: s
         raise UserError(f"{source} is not a run's folder, so it has no checkpoint '{checkpoint}'.")
     elif not (run / "config.json").exists() and (inside := sorted(run.glob("*/metrics.jsonl"))):
         raise UserError(f"{source} holds runs, but is not one itself. Did you mean {inside[-1].parent}?")
+    elif run.name == "checkpoints" and recorded_settings(run.parent) is not None:
+        raise UserError(f"{source} holds a run's checkpoints. Name one of them, or the run: {run.parent}")
+    else:
+        settings = _settings_around(run.resolve())
     folder = model_folder(source)
     adapter = peft.read_adapter_config(folder) if (folder / peft.CONFIG).is_file() else None
     base, settings = _base_of(folder) if adapter else str(source), settings or {}
@@ -84,6 +95,13 @@ def describe_trained(source: str | Path, checkpoint: int | str | None, device: s
     tokenizer = chat_tokenizer(folder if has_tokenizer else base, start_date=settings.get("start_date"))
     checkpointer = HFCheckpointer(base, adapter_checkpoint=folder if adapter else None)
     return Trained(model, backend, tokenizer, checkpointer, settings, checkpointer.first_adapter)
+
+
+def _settings_around(folder: Path) -> dict[str, Any] | None:
+    """Those of the run that the folder is a part of, if it is."""
+    if folder.parent.name == "checkpoints":
+        return recorded_settings(folder.parent.parent)
+    return recorded_settings(folder.parent) if folder.name in ("adapter", "model") and folder.is_dir() else None
 
 
 def _stored_dtype(base: str) -> str:

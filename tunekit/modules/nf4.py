@@ -3,12 +3,14 @@
 A row holds its codes, two to a byte, and then a bf16 scale for each block of 64.
 """
 
-import logging
 from functools import cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from tunekit.terminal import quietly
 
 _BLOCK = 64
 _BLOCK_BYTES = _BLOCK // 2 + 2
@@ -24,19 +26,38 @@ def is_nf4(weight: Tensor) -> bool:
 
 def quantise(weight: Tensor) -> Tensor:
     """Always from bf16, so that a model has the same weights whatever dtype it later runs in."""
-    logging.getLogger("torchao").setLevel(logging.ERROR)  # its import complains of kernels that NF4 does not use
-    from torchao.quantization import to_nf4
-
     rows = len(weight)
     blocks = F.pad(weight.bfloat16(), (0, -weight.shape[1] % _BLOCK)).view(-1, _BLOCK)
-    count = len(blocks)
+    peaks = blocks.abs().amax(1)
+    bits = (blocks / peaks[:, None]).view(torch.uint16).int().flatten()
+    codes = _codes(weight.device).index_select(0, bits)
+    pairs = codes[::2] << 4 | codes[1::2]
+    return torch.cat([pairs.view(rows, -1), _scales(peaks).view(rows, -1).view(torch.uint8)], dim=1)
+
+
+def _scales(peaks: Tensor) -> Tensor:
+    """Each block's peak, as torchao's second quantisation leaves it. The peak, twice, stands in for its block."""
+    count = len(peaks)
     # torchao needs whole groups. Repeated blocks fill the last one without widening its range, as zeros would.
-    filler = blocks[torch.arange(-count % _SCALE_GROUP, device=weight.device) % count]
-    packed = to_nf4(torch.cat([blocks, filler]), _BLOCK, _SCALE_GROUP)
-    scales = packed.dequantize_scalers(packed.quantized_scalers, packed.quantization_factor, _SCALE_GROUP)[:count]
-    scales = scales * blocks.any(1)  # the codes of an empty block come from 0 / 0
-    codes = packed.quantized_data[: count * _BLOCK // 2]
-    return torch.cat([codes.view(rows, -1), scales.view(rows, -1).view(torch.uint8)], dim=1)
+    filled = peaks[torch.arange(count + -count % _SCALE_GROUP, device=peaks.device) % count]
+    packed = _torchao().to_nf4(filled.repeat_interleave(2), 2, _SCALE_GROUP)
+    scales: Tensor = packed.dequantize_scalers(packed.quantized_scalers, packed.quantization_factor, _SCALE_GROUP)
+    return scales[:count] * (peaks > 0)  # the codes of an empty block come from 0 / 0
+
+
+@cache
+def _codes(device: torch.device) -> Tensor:
+    """torchao's code for every bf16 value. Its search of the levels for each weight takes a CPU minutes."""
+    values = torch.arange(1 << 16).to(torch.uint16).view(torch.bfloat16)
+    codes: Tensor = _torchao().NF4Tensor.quantize_tensor_nearest(values, torch.tensor(_LEVELS, dtype=torch.bfloat16))
+    return codes.to(device, torch.uint8)
+
+
+def _torchao() -> Any:
+    with quietly():  # its import complains of kernels that NF4 does not use
+        import torchao.quantization
+
+    return torchao.quantization
 
 
 def dequantise(rows: Tensor, width: int) -> Tensor:

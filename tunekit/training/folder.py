@@ -63,6 +63,8 @@ class RunFolder:
     def reserve(self, size: int, where: Path | None = None) -> None:
         """Refuse the run unless the disk has room for `size` bytes, beside all that was reserved before."""
         place = nearest_existing(where or self.path)
+        if not place.is_dir() or not os.access(place, os.W_OK):
+            raise UserError(f"Cannot write to {where or self.path}: {place} is not a writable folder. Choose another.")
         self._reserved[disk := place.stat().st_dev] += size
         if (free := shutil.disk_usage(place).free) < self._reserved[disk]:
             raise UserError(
