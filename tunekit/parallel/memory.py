@@ -51,8 +51,9 @@ def activation_memory(model: Decoder, backend: Backend, tokens: int, recompute: 
     saved = 0 if backend.offload and not backend.compile else per_token * backend.weights.itemsize
     working = (7 * spec.mlp_width + 8 * spec.width) * backend.compute.itemsize  # one layer's backward pass
     head = 3 * min(tokens, backend.head_chunk) * spec.vocab_size * 4
-    fragmentation = 1.2 if backend.device.type == "cpu" else 1  # measured with glibc
-    return fragmentation * (tokens * saved + max(tokens * working, head))
+    held = tokens * saved + max(tokens * working, head)
+    fragmentation = min(0.2 * held, 0.5e9) if backend.device.type == "cpu" else 0  # measured with glibc
+    return held + fragmentation
 
 
 def available_memory(device: torch.device) -> int | None:
