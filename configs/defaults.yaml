@@ -46,7 +46,7 @@ time_limit: null                  # save and stop before this is up: seconds, 90
 
 # Device and cost
 device: auto                      # cpu, cuda, cuda:N, mps or auto
-dtype: bf16                       # of the frozen weights: bf16, fp16, fp32 or auto. Adapters are always fp32
+dtype: bf16                       # of frozen and saved weights: bf16, fp16, fp32 or auto. Trained ones are fp32
 compile: false                    # torch.compile each layer; on a CPU it needs a C++ compiler
 enable_activation_checkpointing: null  # true recomputes whole layers, false nothing; plan.recompute wins
 enable_activation_offloading: false    # on CUDA, keep activations in the host's memory

@@ -86,14 +86,15 @@ def test_cat_prints_a_config_and_prefers_the_users_file():
 
 @pytest.mark.parametrize("name", RUNNABLE)
 def test_a_bundled_config_validates_and_runs_twice(name, model_of):
-    assert cli("validate", f"{name}.yaml", "--recipe", "lora_single_device").stdout == f"{name}.yaml is valid.\n"
+    recipe, result_folder = ("full_single_device", "model") if "full" in name else ("lora_single_device", "adapter")
+    assert cli("validate", f"{name}.yaml", "--recipe", recipe).stdout == f"{name}.yaml is valid.\n"
     assert not Path("runs").exists()
     model = model_of("llama3" if "llama" in name else "qwen3" if "qwen3" in name else "qwen2")
     for number in ("001", "002"):
-        result = cli("run", "lora_single_device", "--config", name, f"base_model={model}", "max_steps=1")
+        result = cli("run", recipe, "--config", name, f"base_model={model}", "max_steps=1")
         assert result.exit_code == 0, result.output
         assert len(steps(f"runs/{name}/{number}")) == 1
-        assert Path("runs", name, number, "adapter/adapter_model.safetensors").is_file()
+        assert list(Path("runs", name, number, result_folder).glob("*model.safetensors"))
 
 
 def edited_recipe(*replacements, defaults="{}"):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tunekit.adapters.lora import AdapterSpec, LoRALinear
-from tunekit.modules.linear import FrozenProduct, Linear, blocks
+from tunekit.modules.linear import Linear, Product, blocks
 
 
 class DoRALinear(LoRALinear):
@@ -31,7 +31,7 @@ class DoRALinear(LoRALinear):
         unscaled = self._low_rank(x if dropped is None else dropped, None, None)
         output: Tensor = _Gain.apply(unscaled, self.lora_magnitude_vector, norms, self.bias)
         if dropped is not None:  # what dropout takes from the adapter still passes through the base, unscaled
-            output = output + FrozenProduct.apply(x - dropped, self.weight)
+            output = output + Product.apply(x - dropped, self.weight)
         return output
 
     def _merge(self, rows: slice, block: Tensor) -> Tensor:

@@ -82,7 +82,10 @@ class HFCheckpointer:
             )
 
     def load(self, model: Decoder, device: torch.device, dtype: torch.dtype, seed: int = 0) -> None:
-        """Fill a model on the meta device, one tensor at a time. `seed` draws its adapters."""
+        """Fill a model on the meta device, one tensor at a time. `seed` draws its adapters.
+
+        Trained weights are fp32 whatever `dtype` is: 16 bits would round small updates away.
+        """
         self.check(model)
         if (
             model.spec.tied
@@ -99,7 +102,8 @@ class HFCheckpointer:
             module, stored = model.get_submodule(owner), self.files.read(key)
             digest.update(stored.view(torch.uint8).numpy().data)
             is_quantised = name == "weight" and isinstance(module, Linear) and module.quantised
-            loaded = quantise(stored.to(device)) if is_quantised else stored.to(device, dtype)
+            held_as = torch.float32 if weight.requires_grad else dtype
+            loaded = quantise(stored.to(device)) if is_quantised else stored.to(device, held_as)
             setattr(module, name, nn.Parameter(loaded, weight.requires_grad))
         model.tie_head()
         self.fingerprint = digest.hexdigest()
@@ -110,6 +114,23 @@ class HFCheckpointer:
             load_adapter(model, self.first_adapter)
             if needs_nf4(self.first_adapter) and not model.quantised:
                 warn(f"{self.first_adapter} belongs to NF4 weights. For those, set model.quantize_base=true.")
+
+    def save_trained(self, model: Decoder, folder: Path, stop_ids: Sequence[int]) -> None:
+        """What training changes, unrounded: the adapter, or else the whole model."""
+        if adapters(model):
+            self.save_adapter(model, folder)
+        else:
+            self.save_model(model, folder, stop_ids, torch.float32)
+
+    @torch.no_grad()
+    def load_trained(self, model: Decoder, folder: Path) -> None:
+        if adapters(model):
+            load_adapter(model, folder)
+            return
+        files = WeightFiles(folder)
+        for key, weight in model.named_parameters():
+            if weight.requires_grad:
+                weight.copy_(files.read(key))
 
     def save_adapter(self, model: Decoder, folder: Path) -> None:
         write_adapter(model, folder, base=self.base)

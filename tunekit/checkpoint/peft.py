@@ -71,7 +71,11 @@ def check_adapter(model: Decoder, folder: Path) -> WeightFiles:
     config, files = read_adapter_config(folder), WeightFiles(folder, [WEIGHTS])
     saved, own = spec_of(config), adapter_spec(model)
     shapes = {key: tuple(tensor.shape) for key, tensor in _tensors(model).items()}
-    if own is None or files.shapes != shapes or saved != replace(own, dropout=0):
+    if own is None:
+        raise UserError(
+            f"This model has no adapters, so it cannot start from {folder}. Set base_model to a run's model/."
+        )
+    if files.shapes != shapes or saved != replace(own, dropout=0):
         raise UserError(
             f"The adapter in {folder} does not fit this model. It has lora_rank {saved.rank} and lora_alpha "
             f"{saved.alpha} on {config['target_modules']} of {config.get('base_model_name_or_path')}, with "

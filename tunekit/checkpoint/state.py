@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from tunekit.checkpoint.weights import WeightFiles, write_tensors
 from tunekit.errors import UserError
@@ -75,9 +76,11 @@ def pack(value: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
     def inner(item: Any, key: object) -> Any:
         return pack(item, tensors, f"{path}/{key}" if path else str(key))
 
-    if isinstance(value, Tensor):
-        # safetensors refuses tensors that share memory, as a hook's two references to one tensor would.
-        tensors[path] = value.detach().clone() if path.startswith("hooks") else value.detach()
+    if type(value).__name__ == "OptimState8bit":  # torchao's, which quantising again would change
+        return {"$8bit": {name: inner(getattr(value, name), name) for name in ("codes", "scale", "qmap", "signed")}}
+    if type(value) in (Tensor, nn.Parameter):
+        # safetensors refuses tensors that share memory, as two references to a hook's tensor or a rate would.
+        tensors[path] = value.detach() if path.startswith(("optimizer", "weights")) else value.detach().clone()
         return {"$tensor": path}
     if isinstance(value, dict):
         if not isinstance(value, Counter) and all(isinstance(key, str) and key[:1] != "$" for key in value):
@@ -101,6 +104,10 @@ def _unpack(value: Any, files: WeightFiles) -> Any:
     match value:
         case {"$tensor": name}:
             return files.read(name)
+        case {"$8bit": parts}:
+            from torchao.optim.subclass_8bit import OptimState8bit
+
+            return OptimState8bit(**_unpack(parts, files), dtype=torch.float32)
         case {"$pairs": pairs}:
             return dict(_unpack(pairs, files))
         case {"$counter": pairs}:

@@ -7,6 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tunekit.adapters.swap import adapters
 from tunekit.errors import UserError
 from tunekit.export.base import RECORD, Format, refuse_unless_free
 from tunekit.generation.loading import Trained
@@ -63,7 +64,7 @@ class Export:
 
 def _trained(trainer: Trainer) -> Trained:
     engine, folder, checkpointer = trainer.engine, trainer.folder, trainer.checkpointer
-    adapter = (checkpointer.output_dir or folder.path) / "adapter"
+    adapter = (checkpointer.output_dir or folder.path) / "adapter" if adapters(engine.model) else None
     return Trained(engine.model, engine.backend, trainer.tokenizer, checkpointer, folder.settings, adapter)
 
 

@@ -41,7 +41,7 @@ class Trained:
     @property
     def checkpoint_step(self) -> int | None:
         """None for a run's final weights."""
-        found = re.fullmatch(r"step_(\d+)", self.adapter.name) if self.adapter else None
+        found = re.fullmatch(r"step_(\d+)", Path(self.adapter or self.checkpointer.source).name)
         return int(found[1]) if found else None
 
     def load(self) -> None:
@@ -114,9 +114,13 @@ def _weights_of(run: Path, checkpoint: int | str | None) -> Path:
     if checkpoint in (None, "final"):
         findings = read_json(path) if (path := run / "report.json").is_file() else {}
         # While a finished run is taken further, its checkpoints are ahead of its adapter.
-        if (adapter := run / "adapter").is_dir() and (findings.get("finished", True) or not steps):
+        if findings.get("finished", True) or not steps:
+            adapter, model = run / "adapter", run / "model"
             # The adapter is exact, where merging into bf16 rounds; but it needs its base, which may have moved.
-            return run / "model" if _has_moved(_base_of(adapter)) and (run / "model").is_dir() else adapter
+            if adapter.is_dir() and not (model.is_dir() and _has_moved(_base_of(adapter))):
+                return adapter
+            if model.is_dir():
+                return model
     if checkpoint in (None, "final", "best"):
         if (newest := next(intact_checkpoints(run), None)) is None:
             raise UserError(f"The run in {run} has no usable checkpoint yet.")

@@ -18,6 +18,11 @@ AttentionModule = Literal["q_proj", "k_proj", "v_proj", "output_proj", "o_proj"]
 _ATTENTION = {"q_proj": "q_proj", "k_proj": "k_proj", "v_proj": "v_proj", "output_proj": "o_proj", "o_proj": "o_proj"}
 
 
+def full_decoder(source: str | Path) -> Decoder:
+    """The model that `source`'s config.json describes, with every weight trained."""
+    return empty_decoder(source)
+
+
 def lora_decoder(
     source: str | Path,
     *,

@@ -1,4 +1,4 @@
-"""A linear layer whose frozen weight may be stored narrower than it computes: in 16 bits, or as NF4."""
+"""A linear layer whose weight may be stored in another format than it computes in: fp32, 16 bits or NF4."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,9 +17,9 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.to(input.dtype)
-        if self.weight.dtype == input.dtype or self.weight.requires_grad:
-            return F.linear(input, self.weight.to(input.dtype), bias)
-        output: Tensor = FrozenProduct.apply(input, self.weight)
+        if self.weight.dtype == input.dtype and not self.weight.requires_grad:
+            return F.linear(input, self.weight, bias)
+        output: Tensor = Product.apply(input, self.weight)
         return output if bias is None else output + bias
 
     def reset_parameters(self) -> None:
@@ -78,18 +78,21 @@ def _whole(x: Tensor, weight: Tensor, width: int) -> bool:
     if weight.dtype == x.dtype or torch.compiler.is_compiling():
         return True
     # Partial sums of the input's gradient would each be rounded to 16 bits.
-    return len(weight) * width <= _cast_elements(weight) or (is_nf4(weight) and x.dtype != torch.float32)
+    if x.dtype != torch.float32 and (is_nf4(weight) or weight.dtype == torch.float32):
+        return True
+    return len(weight) * width <= _cast_elements(weight)
 
 
-class FrozenProduct(torch.autograd.Function):
-    """Converts the weight again in the backward pass; autograd would keep the wide copy."""
+class Product(torch.autograd.Function):
+    """Converts the weight again in the backward pass; autograd would keep the converted copy."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(weight)
+        ctx.save_for_backward(weight, x if ctx.needs_input_grad[1] else None)
         ctx.width = x.shape[1]
         return product(x, weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return input_gradient(grad, ctx.saved_tensors[0], ctx.width), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+        weight, x = ctx.saved_tensors
+        return input_gradient(grad, weight, ctx.width), None if x is None else grad.T @ x

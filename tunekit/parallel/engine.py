@@ -76,7 +76,7 @@ class Engine:
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            fix = "Use" if self.model.quantised else "Set model.quantize_base=true, or use"
+            fix = "Use" if self.model.quantised else "Train LoRA with model.quantize_base=true, or use"
             raise UserError(f"The weights alone do not fit on {self.backend.device}. {fix} a smaller model.") from error
         self.backend = working_backend(self.model, self.backend, self.chosen.recompute)
         if self.backend.device.type == "cpu":

@@ -25,6 +25,8 @@ def estimate_memory(model: Decoder, backend: Backend, tokens: int, recompute: Re
     frozen = sum(each.numel() for each in model.parameters() if not each.requires_grad)
     trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
     weights = frozen * backend.weights.itemsize + trained * 16  # with the gradient and Adam's two moments
+    # A trained head's gradient is summed over its chunks, beside the one that the step has gathered.
+    weights += 2 * 4 * model.lm_head.weight.numel() * model.lm_head.weight.requires_grad
     quantised = sum(each.weight.numel() for each in model.modules() if isinstance(each, Linear) and each.quantised)
     weights -= int(quantised * (backend.weights.itemsize - BYTES_PER_WEIGHT))
     process = psutil.Process().memory_info().rss if backend.device.type == "cpu" else 0

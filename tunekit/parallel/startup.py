@@ -67,6 +67,10 @@ def trial_examples(vocab_size: int) -> list[Example]:
 def _probe(model: Decoder, backend: Backend, recompute: Recompute) -> list[Tensor]:
     """Scores and gradients, at two sizes and once without gradients: a compiler builds other code for each."""
     examples, results, was_training = trial_examples(model.spec.vocab_size), [], model.training
+    # A gradient from every layer, yet a small one.
+    watched = [layer.lora_B for layer in adapters(model).values()] or [
+        each for each in model.parameters() if each.requires_grad and each.ndim == 1
+    ]
     try:
         model.eval()  # no dropout
         for part, with_gradients in ((examples, True), (examples[:1], True), (examples[:1], False)):
@@ -76,7 +80,7 @@ def _probe(model: Decoder, backend: Backend, recompute: Recompute) -> list[Tenso
                 scores = model(batch.to(backend.device), attend, target_log_probs, backend, recompute)
             results.append(scores.detach())
             if with_gradients:
-                gradients = torch.autograd.grad(scores.sum(), [layer.lora_B for layer in adapters(model).values()])
+                gradients = torch.autograd.grad(scores.sum(), watched)
                 results.append(torch.cat([each.flatten() for each in gradients]))
     finally:
         model.train(was_training)

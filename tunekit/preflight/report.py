@@ -156,5 +156,6 @@ def _too_big(needed: int, available: int | None) -> str | None:
         return None
     return (
         f"The run needs about {gigabytes(needed)} of memory, but {gigabytes(available)} is available. "
-        "Lower tokenizer.max_seq_len, set plan.recompute=layer or model.quantize_base=true, or use a smaller model."
+        "Lower tokenizer.max_seq_len, set plan.recompute=layer, train LoRA with model.quantize_base=true, "
+        "or use a smaller model."
     )

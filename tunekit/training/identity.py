@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tunekit.adapters.swap import adapters
+from tunekit.adapters.swap import adapter_spec
 from tunekit.errors import UserError
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _UNSET = "unset"
 
 def contents(trainer: Trainer) -> dict[str, Any]:
     """Fingerprints of what settings only point to. That of the base weights is known once they are loaded."""
-    data, first = trainer.data, next(iter(adapters(trainer.model).values())).spec
+    data, spec = trainer.data, adapter_spec(trainer.model)
     known = {
         "the training data": data.dataset.fingerprint(),
         "the chat template": trainer.tokenizer.template_fingerprint(),
@@ -31,8 +31,8 @@ def contents(trainer: Trainer) -> dict[str, Any]:
         # A run from Python may have no settings.
         "the examples in a step": data.global_batch_size,
         "the seed or the order of the rows": [trainer.seed, data.seed, data.shuffle, data.steps_per_epoch],
-        "the adapter's rank and alpha": [first.rank, first.alpha],
-        "the kind of adapter": [first.dora, first.rank_stabilised, trainer.model.quantised],
+        "the adapter's rank and alpha": [spec.rank, spec.alpha] if spec else [],
+        "the kind of adapter": [spec.dora, spec.rank_stabilised, trainer.model.quantised] if spec else [],
     }
     return {name: value for name, value in known.items() if value is not None}
 
@@ -49,8 +49,8 @@ def refuse_changes(trainer: Trainer, settings: Mapping[str, Any], fingerprints: 
         raise UserError(
             f"The run in {trainer.folder.path} cannot be resumed, because this would be another run:\n  "
             + "\n  ".join(lines)
-            + "\nUndo that, or start a new run in another output_dir; checkpointer.adapter_checkpoint starts it from "
-            "this one's adapter."
+            + "\nUndo that, or start a new run in another output_dir. To start that from one of these checkpoints, "
+            f"name it as {'checkpointer.adapter_checkpoint' if adapter_spec(trainer.model) else 'base_model'}."
         )
 
 

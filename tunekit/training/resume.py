@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim.lr_scheduler import LambdaLR
 
+from tunekit.adapters.swap import adapters
 from tunekit.checkpoint.huggingface import base_weights
-from tunekit.checkpoint.peft import load_adapter
 from tunekit.checkpoint.state import checkpoint_path, intact_checkpoints, read_state, saved_steps, write_state
 from tunekit.disk import publishing, remove
 from tunekit.errors import UserError
@@ -29,10 +29,10 @@ _STOPPING_RULES = ("early_stopping_patience", "best_metric", "hooks")
 
 
 def save_checkpoint(trainer: Trainer) -> Path:
-    """The folder is also a PEFT adapter with its tokenizer, so any checkpoint can be tried or served."""
+    """The folder is also a PEFT adapter or a model, with its tokenizer, so any checkpoint can be tried or served."""
     path = checkpoint_path(trainer.folder.path, trainer.step)
     with publishing(path) as folder:
-        trainer.checkpointer.save_adapter(trainer.model, folder)
+        trainer.checkpointer.save_trained(trainer.model, folder, trainer.tokenizer.stop_ids)
         trainer.tokenizer.save(folder, json_only=True)
         write_state(folder, state_of(trainer))
     return path
@@ -40,6 +40,7 @@ def save_checkpoint(trainer: Trainer) -> Path:
 
 def state_of(trainer: Trainer) -> dict[str, Any]:
     optimizer, names = trainer.optimizer.state_dict(), _parameter_names(trainer)
+    beside_adapter = base_weights(trainer.model) if adapters(trainer.model) else {}
     return {
         "step": trainer.step,
         "total_steps": trainer.total_steps,
@@ -49,7 +50,7 @@ def state_of(trainer: Trainer) -> dict[str, Any]:
         "settings": trainer.folder.settings,
         "fingerprints": contents(trainer),
         "plan": {"asked": _asked_plan(trainer), "chosen": _chosen_plan(trainer)},
-        "weights": {key: value for key, value in base_weights(trainer.model).items() if value.requires_grad},
+        "weights": {key: value for key, value in beside_adapter.items() if value.requires_grad},
         # By the parameter's name and whole, so that any layout of devices can read it.
         "optimizer": {names[index]: value for index, value in optimizer["state"].items()},
         "param_groups": optimizer["param_groups"],
@@ -87,7 +88,7 @@ def find_checkpoint(trainer: Trainer) -> Path | None:
 def restore(trainer: Trainer, path: Path) -> None:
     state = read_state(path)
     refuse_changes(trainer, state["settings"], state["fingerprints"])  # again, now that the weights are known
-    load_adapter(trainer.model, path)
+    trainer.checkpointer.load_trained(trainer.model, path)
     with torch.no_grad():
         for key, value in state["weights"].items():
             trainer.model.get_parameter(key).copy_(value)

@@ -1,9 +1,10 @@
-"""Writes the trained adapter and the merged model."""
+"""Writes the trained model, and its adapter if it has one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tunekit.adapters.swap import adapters
 from tunekit.disk import publishing, remove
 from tunekit.errors import UserError
 from tunekit.parallel.memory import release_freed_memory
@@ -19,6 +20,8 @@ class Save(Hook):
         self._adapter_only = adapter_only
 
     def check(self, trainer: Trainer) -> None:
+        if self._adapter_only and not adapters(trainer.model):
+            raise UserError("This model has no adapter, so nothing would be saved. Remove save_adapter_weights_only.")
         root = trainer.checkpointer.output_dir or trainer.folder.path
         if _is_taken(root, trainer):
             raise UserError(f"{root} already holds adapter/ or model/. Set checkpointer.output_dir to a new folder.")
@@ -32,22 +35,27 @@ class Save(Hook):
         if _is_taken(root, trainer):
             warn(f"Another run has saved to {root} meanwhile, so this one saves to {trainer.folder.path}.")
             root = trainer.folder.path
-        with _writing(root / "adapter", trainer) as folder:
-            trainer.checkpointer.save_adapter(trainer.model, folder)
-            if root != trainer.folder.path:
-                trainer.folder.sign(folder)
+        if adapters(trainer.model):
+            with _writing(root / "adapter", trainer) as folder:
+                trainer.checkpointer.save_adapter(trainer.model, folder)
         if self._adapter_only:
             remove(root / "model")  # that of a shorter run would no longer match the adapter
             return
         with _writing(root / "model", trainer) as folder:
-            trainer.checkpointer.save_model(trainer.model, folder, trainer.tokenizer.stop_ids)
+            trainer.checkpointer.save_model(
+                trainer.model, folder, trainer.tokenizer.stop_ids, trainer.engine.backend.weights
+            )
 
 
 def _is_taken(root: Path, trainer: Trainer) -> bool:
     """Outside its own, locked folder, a run replaces only what it wrote itself before it was resumed."""
     if root == trainer.folder.path or not any((root / name).exists() for name in ("adapter", "model")):
         return False
-    return not (trainer.resumed and trainer.folder.has_signed(root / "adapter"))
+    return not (trainer.resumed and trainer.folder.has_signed(root / _main_output(trainer)))
+
+
+def _main_output(trainer: Trainer) -> str:
+    return "adapter" if adapters(trainer.model) else "model"
 
 
 @contextmanager
@@ -56,6 +64,8 @@ def _writing(path: Path, trainer: Trainer) -> Iterator[Path]:
         with publishing(path) as folder:
             yield folder
             trainer.tokenizer.save(folder)
+            if path.parent != trainer.folder.path and path.name == _main_output(trainer):
+                trainer.folder.sign(folder)
     except OSError as error:
         raise UserError(
             f"Could not write {path}: {error.strerror or error}. Make room. {trainer.folder.how_to_resume()}"

@@ -4,7 +4,7 @@ import math
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -111,10 +111,10 @@ class Trainer:
         device = self.engine.backend.device
         parameter = torch.nn.Parameter(torch.ones(2, 2, device="cpu" if absence(device) else device))
         parameter.grad = torch.ones_like(parameter)
-        with _blaming("optimizer"):
+        with _blaming("optimizer"), _compiling(False):
             optimizer = self._make_optimizer([parameter])
             optimizer.step()
-        with _blaming("lr_scheduler"):
+        with _blaming("lr_scheduler"), _compiling(False):
             if scheduler := self._schedule(optimizer):
                 optimizer.step()
                 scheduler.step()
@@ -163,7 +163,8 @@ class Trainer:
             self.skipped = 0
             if self._clip is not None:
                 torch.nn.utils.clip_grads_with_norm_(parameters, self._clip, norm)
-            self.optimizer.step()
+            with _compiling(self.engine.backend.device.type == "cuda" or self.engine.backend.compile):
+                self.optimizer.step()
         else:
             self.skipped += 1
             metrics["skipped"] = True
@@ -183,6 +184,11 @@ class Trainer:
 
     def _schedule(self, optimizer: Optimizer) -> LRScheduler | None:
         return self._make_schedule(optimizer, num_training_steps=self.total_steps) if self._make_schedule else None
+
+
+def _compiling(wanted: bool) -> AbstractContextManager[object]:
+    """torchao's optimizers compile themselves, which on a CPU takes minutes and a C++ compiler."""
+    return nullcontext() if wanted else torch.compiler.set_stance("force_eager")
 
 
 @contextmanager
