@@ -11,7 +11,7 @@ test: .venv-test/installed .venv-llama .venv-ollama
 	.venv-test/bin/ruff format --check
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
-	PATH="$$PATH:$(CURDIR)/.venv-llama/bin:$(CURDIR)/.venv-ollama/bin" .venv-test/bin/pytest
+	PATH="$$PATH:$(CURDIR)/.venv-llama/bin:$(CURDIR)/.venv-ollama/bin" OMP_NUM_THREADS=1 .venv-test/bin/pytest -n 2
 
 # The GGUF tests run llama.cpp and Ollama, and are skipped where those are missing.
 # Each has its own environment: Ollama crashes beside llama.cpp's ggml libraries.

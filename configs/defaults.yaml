@@ -22,7 +22,7 @@ max_steps: null                   # optimizer steps in all; overrides epochs
 max_steps_per_epoch: null
 batch_size: 2
 gradient_accumulation_steps: 8
-global_batch_size: null           # examples in a step; null is batch_size x gradient_accumulation_steps
+global_batch_size: null           # examples in a step; null is batch_size x gradient_accumulation_steps x processes
 shuffle: true
 seed: null                        # null draws one, which the run's config.yaml records
 start_date: null                  # the date that chat templates print, as 2026-01-31; null is today
@@ -54,6 +54,7 @@ plan:                             # how a step is computed, never what it comput
   microbatch_tokens: null         # tokens in one forward and backward pass; null chooses
   share_prefixes: true            # compute tokens that a step's sequences share once
   recompute: null                 # redone in backward to save memory: none, product, attention, layer; null chooses
+  replicate: null                 # copies of the model that share each step; null is the number of processes
 
 # Output
 save_adapter_weights_only: false  # true leaves out the merged model/

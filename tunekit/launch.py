@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tunekit import bundled
+from tunekit import bundled, world
 from tunekit.compat import olive, torchtune
 from tunekit.config import Config, files, settings
 from tunekit.config.node import COMPONENT, join, unread_keys
@@ -20,6 +20,7 @@ from tunekit.terminal import note
 from tunekit.text import read_json
 
 _MODEL_KEYS = ("model", "tokenizer", "checkpointer")
+_DRAWN, _FACTORS = ("seed", "start_date"), {"batch_size", "gradient_accumulation_steps"}
 
 
 def load_config(
@@ -51,9 +52,13 @@ def build(recipe_name: str, config: str, overrides: Iterable[str]) -> Any:
     recipe = load_recipe(recipe_name)
     defaults = _defaults(getattr(recipe, "DEFAULTS", None))
     cfg, chosen = _load(config, overrides, defaults)
+    if world.size() > 1:  # each process has drawn its own
+        cfg = Config(cfg.to_dict() | world.gathered(cfg.pick("output_dir", "global_batch_size", *_DRAWN))[0])
     run = recipe.build(cfg)
     if not callable(getattr(run, "run", None)):
         raise UserError(f"build(cfg) in {recipe_name} must return a Trainer, or something else with a run() method.")
+    if world.size() > 1 and not hasattr(run, "engine"):
+        raise UserError(f"{recipe_name} runs in one process. Remove the flags before it.")
     if ignored := chosen.intersection(unread_keys(cfg)):
         raise UserError(f"The recipe {recipe_name} never reads '{min(ignored)}'. Remove it, or read it in the recipe.")
     if hasattr(folder := getattr(run, "folder", None), "recipe"):
@@ -97,7 +102,7 @@ def _load(name: str | Path, overrides: Iterable[str], defaults: dict[str, Any]) 
         if "output_dir" not in overridden and path.name == "config.yaml" and recorded_settings(path.parent):
             native["output_dir"] = str(path.parent)  # a run's own config, wherever the folder is now
         native |= _drawn(native)
-    cfg = settings.settle({key: value for key, value in native.items() if key in defaults})
+    cfg = settings.settle({key: value for key, value in native.items() if key in defaults}, world.size())
     for message in (*notes, *_outranked(cfg.to_dict(), values, overridden)):
         note(message)
     chosen = {key for key, value in values.items() if key in defaults and value != defaults[key]}
@@ -107,7 +112,9 @@ def _load(name: str | Path, overrides: Iterable[str], defaults: dict[str, Any]) 
 def _drawn(values: dict[str, Any]) -> dict[str, Any]:
     """What the run to resume drew for the keys that are left open."""
     recorded = recorded_settings(user_path(str(values["output_dir"]))) or {}
-    return {key: recorded.get(key) for key in ("seed", "start_date") if values[key] is None}
+    # With the same factors, only the number of processes can have changed, and that must not change the steps.
+    same_factors = all(recorded.get(key) == values[key] for key in _FACTORS)
+    return {key: recorded.get(key) for key in (*_DRAWN, *["global_batch_size"] * same_factors) if values[key] is None}
 
 
 def _refer_to_base(value: Any, base: str) -> Any:
@@ -140,12 +147,11 @@ def _check_section(value: Any, default: Any, path: str) -> None:
 
 def _outranked(settled: dict[str, Any], given: dict[str, Any], overridden: set[str]) -> Iterator[str]:
     """Notes on keys that look as if they decide something, where another key does."""
-    factors = {"batch_size", "gradient_accumulation_steps"}
     # Someone who overrides global_batch_size alone knows that it wins.
     # Someone who resumes cannot change it.
     knows = "global_batch_size" in overridden or settled["resume_from_checkpoint"]
-    meant = factors & (overridden if knows else given.keys())
-    if meant and settled["global_batch_size"] != settled["batch_size"] * settled["gradient_accumulation_steps"]:
+    meant = _FACTORS & (overridden if knows else given.keys())
+    if meant and settled["global_batch_size"] != settings.implied_batch_size(settled, world.size()):
         yield (
             f"A step has global_batch_size={settled['global_batch_size']} examples, whatever batch_size and "
             "gradient_accumulation_steps say. Set global_batch_size=null to let them decide."

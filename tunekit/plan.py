@@ -16,3 +16,4 @@ class Plan:
     microbatch_tokens: Annotated[int, Gt(0)] | None = None
     share_prefixes: bool = True
     recompute: Recompute | None = None
+    replicate: Annotated[int, Gt(0)] | None = None

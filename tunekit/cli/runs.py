@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from tunekit import bundled
+from tunekit.cli import torchrun
 from tunekit.errors import UserError
 
 if TYPE_CHECKING:
@@ -20,15 +21,20 @@ _config = click.option("--config", required=True, help="A YAML file, or the name
 _overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE | ~KEY]...")
 
 
-@click.command()
+@click.command(cls=torchrun.TakesTorchrunFlags, options_metavar="[TORCHRUN FLAGS]")
 @_recipe
 @_config
 @_overrides
 def run(recipe: str, config: str, overrides: tuple[str, ...]) -> None:
-    """Run RECIPE, a bundled name or a .py file."""
+    """Run RECIPE, a bundled name or a .py file. Before it, --nproc-per-node 4 runs it on four devices."""
+    if flags := torchrun.given_flags():
+        torchrun.start(flags, [recipe, "--config", config, *overrides])
+        return
     from tunekit import launch
+    from tunekit.cli.worker import among_others
 
-    launch.build(recipe, config, overrides).run()
+    with among_others():
+        launch.build(recipe, config, overrides).run()
 
 
 @click.command()

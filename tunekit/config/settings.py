@@ -90,7 +90,7 @@ def check_keys(values: Iterable[str], legal: set[str]) -> None:
             raise UserError(f"Unknown key '{key}'. {suggest(key, legal)}")
 
 
-def settle(values: dict[str, Any]) -> Config:
+def settle(values: dict[str, Any], processes: int) -> Config:
     """Check resolved values, and fill in those that must be on record for the run to be repeated."""
     for key, annotation in TYPES.items():
         values[key] = check_type(values[key], annotation, key)
@@ -99,9 +99,9 @@ def settle(values: dict[str, Any]) -> Config:
     if values["seed"] is None:
         values["seed"] = random.SystemRandom().randrange(2**31)
     values["start_date"] = (values["start_date"] or date.today()).isoformat()
-    if values["global_batch_size"] is None:
-        values["global_batch_size"] = values["batch_size"] * values["gradient_accumulation_steps"]
     values["plan"] = check_arguments(Plan, Config(values["plan"], "plan"))
+    if values["global_batch_size"] is None:
+        values["global_batch_size"] = implied_batch_size(values, processes)
     values["time_limit"] = _seconds(values["time_limit"])
     if not re.fullmatch(DEVICE, values["device"]):
         raise UserError(f"device cannot be {values['device']!r}. Choose cpu, cuda, cuda:N, mps or auto.")
@@ -116,6 +116,11 @@ def settle(values: dict[str, Any]) -> Config:
         if key in COMPONENTS:
             _check_is_component(key, node)
     return Config(values)
+
+
+def implied_batch_size(values: Mapping[str, Any], processes: int) -> int:
+    replicas = values["plan"].get("replicate") or processes
+    return int(values["batch_size"] * values["gradient_accumulation_steps"] * replicas)
 
 
 def _seconds(limit: float | str | None) -> float | None:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import platformdirs
+from filelock import FileLock
 
 from tunekit.batch import Example, TokenSequence
 from tunekit.data.examples import INDEX
@@ -53,28 +54,34 @@ class TokenCache:
 def cached(key: str, prepare: Prepare) -> TokenCache:
     root = Path(os.environ.get("TUNEKIT_CACHE") or platformdirs.user_cache_dir("tunekit")) / "tokens"
     folder = root / f"v{CACHE_VERSION}-{key[:32]}"
-    try:
-        with suppress(OSError):  # a read-only cache is still good
-            os.utime(folder)
-        return TokenCache(folder)
-    except (OSError, TypeError, ValueError, UserError):  # absent or damaged
-        shutil.rmtree(folder, ignore_errors=True)
+    if found := _opened(folder):
+        return found
     try:
         root.mkdir(parents=True, exist_ok=True)
-        _remove_unused(root)
-        with tempfile.TemporaryDirectory(dir=root, prefix="tunekit-partial-") as scratch:
-            (partial := Path(scratch, "cache")).mkdir()
-            _write(partial, prepare)
-            try:
+        # One process tokenises while the others wait. Keys share 256 locks, so that those never pile up.
+        with FileLock(root.with_name("token-locks") / key[:2]):
+            if found := _opened(folder):
+                return found
+            shutil.rmtree(folder, ignore_errors=True)
+            _remove_unused(root)
+            with tempfile.TemporaryDirectory(dir=root, prefix="tunekit-partial-") as scratch:
+                (partial := Path(scratch, "cache")).mkdir()
+                _write(partial, prepare)
                 partial.rename(folder)
-            except OSError:
-                if not folder.exists():  # else another run got there first
-                    raise
     except OSError as error:
         raise UserError(
             f"Cannot write the token cache in {root}: {error.strerror}. Set TUNEKIT_CACHE to another folder."
         ) from error
     return TokenCache(folder)
+
+
+def _opened(folder: Path) -> TokenCache | None:
+    with suppress(OSError):  # a read-only cache is still good
+        os.utime(folder)
+    try:
+        return TokenCache(folder)
+    except (OSError, TypeError, ValueError, UserError):  # absent or damaged
+        return None
 
 
 def _write(folder: Path, prepare: Prepare) -> None:

@@ -22,6 +22,8 @@ _RUN_FOLDERS = ("adapter", "model", "checkpoints")
 class Export:
     """Runs each of `steps` after training, and checks before training that it can. It goes after `Save`."""
 
+    leader_only = True
+
     def __init__(self, steps: Sequence[Format] = ()) -> None:
         if unknown := [each for each in steps if not isinstance(each, Format)]:
             raise UserError(f"export: {type(unknown[0]).__name__} is not tunekit.export.HF, ONNX or GGUF.")

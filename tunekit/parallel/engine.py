@@ -1,4 +1,4 @@
-"""Runs a step's micro-batches forward and backward on one device."""
+"""Runs this process's share of a step forward and backward, and sums the result with the other processes'."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,6 +7,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from tunekit import world
 from tunekit.adapters.swap import adapters, adapters_fixed
 from tunekit.batch import Batch, Example, build_batch, tree_size
 from tunekit.checkpoint import HFCheckpointer
@@ -15,11 +16,12 @@ from tunekit.errors import UserError
 from tunekit.losses import Objective
 from tunekit.models.decoder import Decoder
 from tunekit.modules.attention import tree_attention
-from tunekit.modules.backend import choose_backend, dtype_name
+from tunekit.modules.backend import absence, choose_backend, dtype_name
 from tunekit.parallel.loss_scale import LossScale
 from tunekit.parallel.memory import is_out_of_memory, release_freed_memory, reuse_freed_memory
 from tunekit.parallel.microbatches import cut
 from tunekit.parallel.planning import Chosen, choose_plan
+from tunekit.parallel.replicas import deal, on_own_device, sum_gradients
 from tunekit.parallel.startup import working_backend
 from tunekit.plan import Plan
 from tunekit.terminal import note, warn
@@ -46,8 +48,11 @@ class Engine:
     ) -> None:
         self.model = model
         self._ahead: tuple[tuple[object, ...], list[Prepared]] | None = None
-        self.backend = choose_backend(device, dtype, compile=compile, offload=enable_activation_offloading)
+        self.backend = on_own_device(
+            choose_backend(device, dtype, compile=compile, offload=enable_activation_offloading)
+        )
         self.plan = plan or Plan()
+        self.plan = replace(self.plan, replicate=self.plan.replicate or world.size())
         self.loss_scale = LossScale()
         if self.plan.recompute is None and enable_activation_checkpointing is not None:
             self.plan = replace(self.plan, recompute="layer" if enable_activation_checkpointing else "none")
@@ -64,8 +69,18 @@ class Engine:
         # With sharing inside an example, either of these two may be the largest.
         largest = (data.dataset[int(entries[key].argmax())] for key in ("tokens", "longest"))
         longest = max(map(self._size, largest))
-        steps = list(islice(data, _SAMPLED_STEPS))
-        self.chosen = choose_plan(self.plan, self.model, self.backend, steps, longest)
+        shares = [share for step in islice(data, _SAMPLED_STEPS) for share in self._shares(step) if share]
+        self.chosen = choose_plan(self.plan, self.model, self.backend, shares, longest)
+
+    def check_devices(self) -> None:
+        """A plan may be described for another machine, but it cannot run there."""
+        if reason := absence(self.backend.device):
+            raise UserError(reason)
+        if (replicas := self.plan.replicate) != (size := world.size()):
+            raise UserError(
+                f"plan.replicate={replicas}, but the run has {size} process{'es' * (size > 1)}. Remove that key, or "
+                f"put --nproc-per-node {replicas} before the recipe."
+            )
 
     def load(self, checkpointer: HFCheckpointer, seed: int) -> None:
         """Move the model from the meta device to the real one."""
@@ -87,8 +102,8 @@ class Engine:
         """Lay a step out and start its copy to the device. Called ahead of `run`, that overlaps the step before."""
         key = examples, self.chosen, self.backend
         if self._ahead is None or self._ahead[0][0] is not examples or self._ahead[0][1:] != key[1:]:
-            share = self.chosen.share_prefixes
-            groups = (each.examples for each in cut(examples, self.chosen.microbatch_tokens, share))
+            share, own = self.chosen.share_prefixes, self._shares(examples)[world.rank()]
+            groups = (each.examples for each in cut(own, self.chosen.microbatch_tokens, share))
             batches = (build_batch(group, share_prefixes=share, multiple=self.backend.multiple) for group in groups)
             self._ahead = key, [(batch.to(self.backend.device), batch.subtree_end) for batch in batches]
         return self._ahead[1]
@@ -97,8 +112,24 @@ class Engine:
         """The objective's sums, each divided by `count`, and the number of tokens computed.
 
         With gradients enabled, this leaves the loss's gradient in the model. A step that runs out of memory is
-        tried again with a smaller plan.
+        tried again with a smaller plan. Every process must call this, with the same examples.
         """
+        sums, computed = self._run_share(examples, objective, count)
+        if world.size() == 1:
+            return sums, computed
+        if torch.is_grad_enabled():
+            sum_gradients(self.model.parameters())
+        parts = world.gathered(({name: float(value) for name, value in sums.items()}, computed))
+        names = dict.fromkeys(name for each, _ in parts for name in each)
+        totals = {name: torch.tensor(sum(each.get(name, 0) for each, _ in parts)) for name in names}
+        return totals, sum(tokens for _, tokens in parts)
+
+    def _shares(self, examples: Sequence[Example]) -> list[Sequence[Example]]:
+        return deal(examples, self.plan.replicate or 1, self.plan.share_prefixes)
+
+    def _run_share(
+        self, examples: Sequence[Example], objective: Objective, count: float
+    ) -> tuple[dict[str, Tensor], int]:
         while True:
             microbatches = self.prepare(examples)
             try:
@@ -117,7 +148,9 @@ class Engine:
                 for batch, subtree_end in microbatches:
                     for name, value in self._pass(batch, subtree_end, objective, count).items():
                         totals[name] = totals.get(name, 0) + value
-                if not self._scales_loss or self.loss_scale.accept(totals["loss"], self.model.parameters()):
+                if not (self._scales_loss and totals) or self.loss_scale.accept(
+                    totals["loss"], self.model.parameters()
+                ):
                     return totals
 
     @property

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from tunekit import world
 from tunekit.adapters.swap import adapters
 from tunekit.models.decoder import Decoder
 from tunekit.modules.backend import Backend, absence
@@ -66,7 +67,8 @@ def available_memory(device: torch.device) -> int | None:
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
-    return min([psutil.virtual_memory().available + psutil.Process().memory_info().rss, *_container_limits()])
+    neighbours, held = world.local_size(), psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available + neighbours * held, *_container_limits()]) // neighbours
 
 
 def _container_limits() -> Iterator[int]:

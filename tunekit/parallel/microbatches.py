@@ -16,17 +16,23 @@ class Microbatch(NamedTuple):
     tokens: int  # after sharing; at most this many
 
 
+def lined_up(examples: Sequence[Example], share_prefixes: bool) -> tuple[Sequence[Example], np.ndarray, np.ndarray]:
+    """The examples in order, the tokens of each alone, and those that it shares with the one before."""
+    if share_prefixes:
+        examples = sorted(examples, key=lambda example: example.sequences[-1].tokens.tobytes())
+    last = [example.sequences[-1].tokens for example in examples]
+    shared = [0, *(common_prefix(a, b) * share_prefixes for a, b in pairwise(last))]
+    alone = [tree_size(example.sequences) if share_prefixes else example.token_count for example in examples]
+    return examples, np.array(alone, int), np.array(shared[: len(alone)], int)
+
+
 def cut(examples: Sequence[Example], budget: int, share_prefixes: bool) -> list[Microbatch]:
     """Micro-batches of at most `budget` tokens. An example that is longer than that runs alone.
 
     In sorted order, examples with a common prefix are neighbours. Of all the ways to cut that order, this takes the
     cheapest: few micro-batches, few prefixes computed twice, and even sizes where that costs nothing.
     """
-    if share_prefixes:
-        examples = sorted(examples, key=lambda example: example.sequences[-1].tokens.tobytes())
-    last = [example.sequences[-1].tokens for example in examples]
-    shared = np.array([0, *(common_prefix(a, b) * share_prefixes for a, b in pairwise(last))])
-    alone = np.array([tree_size(example.sequences) if share_prefixes else example.token_count for example in examples])
+    examples, alone, shared = lined_up(examples, share_prefixes)
     running = np.concatenate([[0], np.cumsum(alone - shared)])
 
     cost, starts = np.zeros(len(examples) + 1), [0]

@@ -25,6 +25,7 @@ class Chosen:
     microbatch_tokens: int
     share_prefixes: bool
     recompute: Recompute
+    replicate: int
     peak_memory_bytes: int  # estimated
 
     def smaller(self, largest: int, shortest_possible: int, *, may_recompute: bool) -> "Chosen | None":
@@ -37,7 +38,7 @@ class Chosen:
 def choose_plan(
     plan: Plan, model: Decoder, backend: Backend, steps: Sequence[Sequence[Example]], longest: int
 ) -> Chosen:
-    """`steps` are a few of the run's steps, and `longest` is the size of its largest example."""
+    """`steps` are shares of a few of the run's steps, and `longest` is the size of its largest example."""
     costs, fullest = {}, {}
     for budget in [plan.microbatch_tokens] if plan.microbatch_tokens else _BUDGETS:
         sizes = [each.tokens for step in steps for each in cut(step, budget, plan.share_prefixes)]
@@ -51,7 +52,8 @@ def choose_plan(
     available = available_memory(backend.device)
     for level in [plan.recompute] if plan.recompute else _LEVELS:
         for budget in sorted((budget for budget in costs if budget <= enough), reverse=True):
-            chosen = Chosen(budget, plan.share_prefixes, level, estimate_memory(model, backend, fullest[budget], level))
+            peak = estimate_memory(model, backend, fullest[budget], level)
+            chosen = Chosen(budget, plan.share_prefixes, level, plan.replicate or 1, peak)
             if available is None or chosen.peak_memory_bytes <= _HEADROOM * available:
                 return chosen
     return chosen

@@ -10,6 +10,8 @@ from tunekit.training import Hook, Trainer
 class Preflight(Hook):
     """Prints the short form of `tunekit check`, and keeps it for the run's report."""
 
+    leader_only = True
+
     def check(self, trainer: Trainer) -> None:
         report = examine(trainer, download=True)
         show_summary(report)

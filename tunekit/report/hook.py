@@ -11,6 +11,8 @@ from tunekit.training import Hook, Trainer
 class Report(Hook):
     """Keeps the run's findings in report.json, from which `tunekit report` can draw report.html again."""
 
+    leader_only = True
+
     def __init__(self) -> None:
         self._trainer: Trainer | None = None
         self._finished = False

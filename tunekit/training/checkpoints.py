@@ -8,6 +8,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from tunekit import world
 from tunekit.checkpoint.state import checkpoint_path, pack, saved_steps
 from tunekit.disk import remove
 from tunekit.terminal import console, warn
@@ -40,6 +41,8 @@ class Checkpoint(Hook):
         self._handlers: dict[int, Any] = {}
 
     def check(self, trainer: Trainer) -> None:
+        if not world.is_leader():
+            return
         size = 12 * sum(each.numel() for each in trainer.model.parameters() if each.requires_grad)
         size += len(trainer.tokenizer.vocabulary.definition)
         planned = -(-trainer.total_steps // (self._steps or trainer.total_steps))
@@ -55,12 +58,15 @@ class Checkpoint(Hook):
             self._handlers = {each: signal.signal(each, self._on_signal) for each in wanted}
 
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
+        received = max(world.gathered(self._signal or 0))  # a scheduler may warn only one machine
+        if not world.is_leader():
+            return
         if trainer.step == self._first_step:
             pack(state_of(trainer), {})  # state that cannot be saved shows now, not hours later
         now = time.monotonic()
         self._longest_step, self._last_step = max(self._longest_step, now - self._last_step), now  # hooks included
         out_of_time = self._time_limit is not None and now - self._began + self._longest_step >= self._time_limit
-        leaving = (self._signal or out_of_time) and not trainer.is_last_step
+        leaving = (received or out_of_time) and not trainer.is_last_step
         due = (
             trainer.best_step == trainer.step
             or (self._steps and trainer.step % self._steps == 0)
@@ -72,8 +78,8 @@ class Checkpoint(Hook):
             trainer.best_step = self._saved_best
         self._saved_best = trainer.best_step
         if leaving:
-            cause = signal.Signals(self._signal).name if self._signal else "time_limit"
-            trainer.suspend(128 + self._signal if self._signal else None)
+            cause = signal.Signals(received).name if received else "time_limit"
+            trainer.suspend(128 + received if received else None)
             outcome = f"saved {checkpoint_path(trainer.folder.path, trainer.step)}" if saved else "could not save"
             console.print(
                 f"Stopped by {cause} after step {trainer.step}, and {outcome}. {trainer.folder.how_to_resume()}"
@@ -88,7 +94,7 @@ class Checkpoint(Hook):
         if number == self._signal == signal.SIGINT:
             raise KeyboardInterrupt
         self._signal = number
-        if number == signal.SIGINT:
+        if number == signal.SIGINT and world.is_leader():
             with suppress(OSError):  # a bare write, since print is not re-entrant
                 os.write(2, b"\nSaving after this step. Press Ctrl-C again to leave at once.\n")
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
+from tunekit import world
 from tunekit.checkpoint.state import saved_steps
 from tunekit.disk import nearest_existing, user_path
 from tunekit.errors import UserError
@@ -95,7 +96,10 @@ class RunFolder:
     def how_to_resume(self) -> str:
         if self.recipe is None:
             return "To resume, run it again with resume_from_checkpoint=true."
-        words = ["tunekit", "run", self.recipe, "--config", str(self.path / "config.yaml")]
+        if world.size() > world.local_size():
+            return "To resume, run it again on each machine with resume_from_checkpoint=true."
+        flags = ["--nproc-per-node", str(world.size())] * (world.size() > 1)
+        words = ["tunekit", "run", *flags, self.recipe, "--config", str(self.path / "config.yaml")]
         return f"To resume:\n  {shlex.join(words)} resume_from_checkpoint=true"
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from tunekit import world
 from tunekit.errors import UserError
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ class Hook:
 
     One that has `state_dict()` and `load_state_dict(state)` is saved in checkpoints, and restored before `on_start`.
     """
+
+    leader_only = False  # of several processes, only the first calls it
 
     def check(self, trainer: Trainer) -> None:
         """Before the weights load. Raise `UserError` to refuse the run."""
@@ -35,16 +38,16 @@ class Hook:
         """Always, at the very end."""
 
 
-EVENTS = [name for name in vars(Hook) if not name.startswith("_")]
+EVENTS = [name for name in vars(Hook) if callable(getattr(Hook, name)) and not name.startswith("_")]
 
 
 def as_hooks(hooks: Iterable[Any]) -> list[Any]:
-    """The hooks, without the Nones of those that are switched off."""
+    """The hooks, without the Nones of those that are switched off, and without those that are another process's."""
     listed = [hook for hook in hooks if hook is not None]
     for hook in listed:
         if not any(hasattr(hook, event) for event in EVENTS):
             raise UserError(f"{type(hook).__name__} is not a hook: it has none of the methods {', '.join(EVENTS)}.")
-    return listed
+    return [hook for hook in listed if world.is_leader() or not getattr(hook, "leader_only", False)]
 
 
 def call(hooks: Iterable[Any], event: str, *args: Any) -> None:

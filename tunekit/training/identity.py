@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from tunekit import world
 from tunekit.adapters.swap import adapter_spec
 from tunekit.errors import UserError
 
@@ -52,6 +53,19 @@ def refuse_changes(trainer: Trainer, settings: Mapping[str, Any], fingerprints: 
             + "\nUndo that, or start a new run in another output_dir. To start that from one of these checkpoints, "
             f"name it as {'checkpointer.adapter_checkpoint' if adapter_spec(trainer.model) else 'base_model'}."
         )
+
+
+def refuse_disagreement(trainer: Trainer) -> None:
+    """Each machine reads its own copy of the data and the model."""
+    if world.size() == 1:
+        return
+    own = {"the number of steps": trainer.total_steps, "the validation data": trainer.validation.fingerprint()}
+    first, *others = world.gathered(contents(trainer) | own)
+    for rank, other in enumerate(others, 1):
+        if changed := [name for name in first if other.get(name) != first[name]]:
+            raise UserError(
+                f"Ranks 0 and {rank} differ in {', '.join(changed)}. Give every machine the same files and settings."
+            )
 
 
 def _differences(path: str, old: Any, new: Any) -> Iterator[str]:

@@ -27,6 +27,8 @@ class Profiler(Hook):
     Traces go to `output_dir`, by default `profiling_outputs/` in the run's folder.
     """
 
+    leader_only = True
+
     def __init__(
         self,
         *,

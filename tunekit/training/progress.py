@@ -14,6 +14,8 @@ _RECENT_STEPS = 20
 
 
 class Progress(Hook):
+    leader_only = True
+
     def __init__(self, *, every_n_steps: int = 1) -> None:
         self._interval = every_n_steps
         self._recent: deque[tuple[int, float]] = deque(maxlen=_RECENT_STEPS)

@@ -86,6 +86,10 @@ def find_checkpoint(trainer: Trainer) -> Path | None:
 
 
 def restore(trainer: Trainer, path: Path) -> None:
+    if not path.is_dir():
+        raise UserError(
+            f"This machine cannot see {path}. To resume, the run's folder must be on a disk that all share."
+        )
     state = read_state(path)
     refuse_changes(trainer, state["settings"], state["fingerprints"])  # again, now that the weights are known
     trainer.checkpointer.load_trained(trainer.model, path)
@@ -96,7 +100,8 @@ def restore(trainer: Trainer, path: Path) -> None:
     for name, part in _stateful(trainer).items():
         if name in state["hooks"]:
             part.load_state_dict(state["hooks"][name])
-    if state["plan"]["asked"] == _asked_plan(trainer):  # other micro-batches would round and draw differently
+    # Other micro-batches would round and draw differently.
+    if {"replicate": 1} | state["plan"]["asked"] == _asked_plan(trainer):
         trainer.engine.chosen = replace(trainer.engine.chosen, **state["plan"]["chosen"])
     trainer.engine.loss_scale = replace(trainer.engine.loss_scale, **state.get("loss_scale", {}))
     trainer.step, trainer.skipped, trainer.best_step = state["step"], state["skipped"], state["best_step"]

@@ -16,6 +16,8 @@ from tunekit.training.trainer import Trainer
 class Save(Hook):
     """`adapter/` for PEFT and `model/` for transformers, apart, so that no loader applies the update twice."""
 
+    leader_only = True
+
     def __init__(self, *, adapter_only: bool = False) -> None:
         self._adapter_only = adapter_only
 

@@ -12,6 +12,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from tunekit import world
 from tunekit.batch import Example
 from tunekit.checkpoint import HFCheckpointer
 from tunekit.data import Loader
@@ -25,6 +26,7 @@ from tunekit.terminal import warn
 from tunekit.training import resume
 from tunekit.training.folder import RunFolder
 from tunekit.training.hook import Metrics, as_hooks, call
+from tunekit.training.identity import refuse_disagreement
 
 MAX_SKIPPED_STEPS = 3  # in a row
 
@@ -96,6 +98,7 @@ class Trainer:
                 self.step += 1
                 self.metrics = self._train_on_step()
                 call(self.hooks, "on_step", self, self.metrics)
+                self._agree()
                 if self.skipped >= min(MAX_SKIPPED_STEPS, self.total_steps):
                     raise UserError(
                         f"The loss or its gradient was not finite for {self.skipped} step(s) in a row. "
@@ -121,23 +124,35 @@ class Trainer:
         return scheduler
 
     def _start(self) -> None:
-        if reason := absence(self.engine.backend.device):
-            raise UserError(reason)
-        self.folder.open(self.checkpointer.source)
+        self.engine.check_devices()
+        if world.is_leader():
+            self.folder.open(self.checkpointer.source)
         self.rehearse()
-        if checkpoint := resume.find_checkpoint(self):
+        if checkpoint := world.gathered(resume.find_checkpoint(self) if world.is_leader() else None)[0]:
             self.resumed, self.checkpointer.first_adapter = True, None  # the checkpoint replaces that adapter
         self.engine.choose_plan(self.data)
         call(self.hooks, "check", self)
+        world.gathered(None)  # no process loads weights before all have passed their checks
         self.engine.load(self.checkpointer, self.seed)
+        refuse_disagreement(self)
         self.optimizer = self._make_optimizer(self._parameters())
         self.scheduler = self._schedule(self.optimizer)
         if checkpoint:
             resume.restore(self, checkpoint)
-        resume.clear_the_way(self)
-        self.folder.record_settings()
+        if world.is_leader():
+            resume.clear_the_way(self)
+            self.folder.record_settings()
         self._reseed()
         call(self.hooks, "on_start", self)
+        self._agree()
+
+    def _agree(self) -> None:
+        """Where a hook in any process has ended the run, it ends in all."""
+        stops, suspensions, statuses = zip(
+            *world.gathered((self.stopping, self._suspended, self._exit_status)), strict=True
+        )
+        self.stopping, self._suspended = any(stops), any(suspensions)
+        self._exit_status = next((each for each in statuses if each is not None), None)
 
     def _train_on_step(self) -> Metrics:
         started = time.perf_counter()
@@ -175,7 +190,8 @@ class Trainer:
 
     def _reseed(self) -> None:
         """A step's draws depend on nothing that came before it, so a resumed run repeats them."""
-        seed = int(np.random.SeedSequence([self.seed, self.step]).generate_state(1)[0])
+        entropy = [self.seed, self.step, *([] if world.is_leader() else [world.rank()])]
+        seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
         for generator in (random.seed, np.random.seed, torch.manual_seed):
             generator(seed)
 

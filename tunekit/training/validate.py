@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tunekit import world
 from tunekit.batch import Batch
 from tunekit.errors import UserError, suggest
 from tunekit.evaluation.metrics import metric_name
@@ -81,9 +82,11 @@ class Validate(Hook):
 
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
         interval = self._interval or max(10, min(trainer.data.steps_per_epoch, math.ceil(trainer.total_steps / 5)))
-        if len(trainer.validation) and (trainer.step % interval == 0 or trainer.is_last_step):
+        # An earlier hook may have stopped the run in one process only.
+        if len(trainer.validation) and (trainer.step % interval == 0 or any(world.gathered(trainer.is_last_step))):
             metrics |= self._measure(trainer)
-            self._judge(trainer, metrics)
+            if world.is_leader():
+                self._judge(trainer, metrics)
 
     def on_end(self, trainer: Trainer) -> None:
         if not len(trainer.validation):
@@ -134,11 +137,14 @@ class Validate(Hook):
                 totals[name] = totals.get(name, 0.0) + float(value)
             by_row += [float(recorder.losses.get(example, 0)) for example in examples]
         if objective.score is target_log_probs:
+            by_row = [sum(each) for each in zip(*world.gathered(by_row), strict=True)]
             worst = sorted(range(len(by_row)), key=by_row.__getitem__, reverse=True)[:_WORST_ROWS]
             trainer.findings["worst_rows"] = [_row(trainer, number) | {"loss": by_row[number]} for number in worst]
         return {f"val_{name}": total / (count or 1) for name, total in totals.items()}
 
     def _ask(self, trainer: Trainer, moment: str) -> list[dict[str, Any]]:
+        if not world.is_leader():
+            return []
         generator = Generator(trainer.model, trainer.engine.backend, trainer.tokenizer)
         try:
             replies = self._questions.ask(generator, self._metrics, None if self._metrics else _sample_limit(trainer))

@@ -1,0 +1,180 @@
+"""Real processes on gloo, against one process."""
+
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import chat, cli, job, process, read_lines, refused, steps, train, write_module, write_rows
+from reference import gap, random_examples, random_tree
+from safetensors.torch import load_file
+
+from tunekit import Example, TokenSequence
+from tunekit.batch import tree_size
+from tunekit.parallel.replicas import deal
+
+# Steps of five, five and one row: in the last, a process has nothing to do.
+ROWS = [chat("Tell me " + "more " * (n * 7 % 23), "It is " + "so " * (n * 5 % 31)) for n in range(11)]
+MISHAPS = """
+import os, signal, time
+from pathlib import Path
+
+class Mishap:
+    def __init__(self, kind: str):
+        self.kind = kind
+
+    def on_step(self, trainer, metrics):
+        if os.environ.get("RANK") == "1" and trainer.step == 2:
+            if self.kind == "error":
+                raise ValueError("the first cause")
+            if self.kind == "stop":
+                trainer.stop()
+            elif self.kind == "wait":
+                Path("waiting").touch()
+                time.sleep(100)
+            else:
+                os.kill(os.getpid(), getattr(signal, self.kind))
+"""
+
+
+@pytest.fixture(autouse=True)
+def _on_loopback(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    write_module("mishaps", MISHAPS)
+
+
+def arguments(model, *overrides, kind="lora"):
+    data = [f"dataset.data_files={write_rows(ROWS)}", "global_batch_size=5", "max_steps=4", "optimizer.lr=0.003"]
+    config = "qwen2_5_3b_lora" if kind == "lora" else "qwen2_5_0_5b_full"
+    return [f"{kind}_distributed", "--config", config, *job(model, *data, *overrides)[3:]]
+
+
+def on_two(*args):
+    return process("run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1", *args)
+
+
+def mishap(kind):
+    return f"hooks=[{{_component_: mishaps.Mishap, kind: {kind}}}]"
+
+
+def assert_same_run(folder, expected):
+    lines = [read_lines(Path(each, "metrics.jsonl")) for each in (folder, expected)]
+    for got, wanted in zip(*lines, strict=True):
+        for key in {"loss", "grad_norm", "lr", "val_loss", "tokens", "supervised_tokens"} & wanted.keys():
+            assert got[key] == pytest.approx(wanted[key], rel=1e-4), (key, got["step"])
+
+
+@pytest.mark.parametrize(("kind", "weights"), [("lora", "adapter/adapter_model"), ("full", "model/model")])
+def test_two_processes_give_the_result_of_one(model_of, kind, weights):
+    held_out = write_rows(ROWS[:3], "held_out.jsonl")
+    changes = [f"dataset_val={{_component_: tunekit.data.chat_dataset, data_files: {held_out}}}", "clip_grad_norm=0.5"]
+    common = arguments(model_of("qwen3"), *changes, *["model.use_dora=true"] * (kind == "lora"), kind=kind)
+    result = on_two(*common)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("step 4/4") == 1
+    assert "replicate=2" in result.stdout
+    assert cli("run", *common, "output_dir=alone").exit_code == 0
+    assert_same_run("out", "alone")
+    assert gap(*(load_file(f"{each}/{weights}.safetensors") for each in ("out", "alone"))) < 1e-3
+
+
+def test_a_signal_to_one_process_saves_and_the_run_resumes_on_any_number(model_of):
+    drawn = ["seed=null", "output_dir=${numbered:runs}", "global_batch_size=null", "gradient_accumulation_steps=1"]
+    result = on_two(*arguments(model_of("qwen2"), *drawn, mishap("SIGTERM")))
+    assert result.returncode == 128 + signal.SIGTERM, result.stderr
+    assert (os.listdir("runs"), len(steps("runs/001"))) == (["001"], 2)
+    command = shlex.split(next(line for line in result.stdout.splitlines() if line.startswith("  tunekit run")))
+    assert command[2:4] == ["--nproc-per-node", "2"]
+
+    assert cli("run", *arguments(model_of("qwen2"), *drawn, "resume_from_checkpoint=true")).exit_code == 0
+    assert cli(*command[1:2], *command[4:-1], "output_dir=alone").exit_code == 0
+    assert_same_run("runs/001", "alone")
+
+
+def test_one_process_is_resumed_by_two_and_either_may_stop_the_run(model_of):
+    common = arguments(model_of("qwen2"), "lr_scheduler=null")
+    assert cli("run", *common, "max_steps=1").exit_code == 0
+    result = on_two(*common, "resume_from_checkpoint=true", mishap("stop"))
+    assert result.returncode == 0, result.stderr
+    assert cli("run", *common, "max_steps=2", "output_dir=alone").exit_code == 0
+    assert_same_run("out", "alone")
+    assert gap(*(load_file(f"{each}/adapter/adapter_model.safetensors") for each in ("out", "alone"))) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "message"),
+    [
+        (mishap("error"), 1, "ValueError: the first cause"),
+        (mishap("SIGKILL"), 1, "Rank 1 was ended by SIGKILL"),
+        ("plan.replicate=3", 2, "Error: plan.replicate=3, but the run has 2 processes"),
+    ],
+    ids=["error", "killed", "mistake"],
+)
+def test_a_fault_ends_all_and_is_told_once(model_of, change, status, message):
+    result = on_two(*arguments(model_of("qwen2"), change))
+    assert (result.returncode, result.stderr.count(message)) == (status, 1), result.stderr
+    assert result.stderr.count("Traceback") == ("ValueError" in message)
+
+
+@contextmanager
+def two_machines(*args):
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        flags = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={spare.getsockname()[1]}"]
+    command = [sys.executable, "-m", "tunekit", "run", *flags]
+    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    launchers = [subprocess.Popen([*command, f"--node-rank={n}", *args], **options) for n in range(2)]
+    try:
+        yield launchers
+    finally:
+        for launcher in launchers:
+            launcher.kill()
+            launcher.communicate(timeout=60)
+
+
+def test_killing_one_machine_ends_the_other_and_one_process_resumes(model_of):
+    common = arguments(model_of("qwen2"), "save_every_n_steps=1")
+    with two_machines(*common, mishap("wait")) as (first, second):
+        while not Path("waiting").exists():
+            assert first.poll() is None, first.stderr.read()
+            time.sleep(0.1)
+        workers = [worker for each in (first, second) for worker in psutil.Process(each.pid).children()]
+        second.kill()
+        assert "The launcher of rank 1 was killed" in first.communicate(timeout=60)[1]
+        second.communicate(timeout=60)  # its pipe closes as its process ends
+        assert first.returncode == 1
+        assert len(workers) == 2
+    assert cli("run", *common, "resume_from_checkpoint=true").exit_code == 0
+    assert cli("run", *common, "output_dir=alone").exit_code == 0
+    assert_same_run("out", "alone")
+
+
+def test_the_number_of_processes_is_checked_and_counted(model_of):
+    assert "--nproc-per-node 2" in refused("run", *job(model_of("qwen2"), "plan.replicate=2"))
+    result = cli("check", *job(model_of("qwen2"), "plan.replicate=4", "global_batch_size=null"))
+    assert "of up to 64 rows" in result.stdout
+    assert train(model_of("qwen2"), "plan.replicate=1").step == 2
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_example_is_dealt_once(seed):
+    examples = random_tree(seed)
+    shares = deal(examples, 2 + seed % 7, share_prefixes=bool(seed % 2))
+    assert len(shares) == 2 + seed % 7
+    assert sorted(id(each) for share in shares for each in share) == sorted(map(id, examples))
+
+
+def test_shares_are_even_and_keep_prefixes_together():
+    uneven = random_examples([400, 30, 200, 170, 100, 100, 100, 100])
+    assert [sum(each.token_count for each in share) for share in deal(uneven, 3, True)] == [400, 400, 400]
+
+    documents = [each.sequences[0].tokens.tolist() for each in random_examples([300, 300])]
+    rows = [[*document, n, n] for document in documents for n in range(4)]
+    shares = deal([Example([TokenSequence(row, [1] * len(row))]) for row in rows], 2, True)
+    assert [tree_size([each.sequences[0] for each in share]) for share in shares] == [308, 308]
