@@ -23,12 +23,19 @@ from tunekit.parallel.replicas import deal
 # Steps of five, five and one row: in the last, a process has nothing to do.
 ROWS = [chat("Tell me " + "more " * (n * 7 % 23), "It is " + "so " * (n * 5 % 31)) for n in range(11)]
 MISHAPS = """
-import os, signal, time
+import os, psutil, signal, time
 from pathlib import Path
 
 class Mishap:
     def __init__(self, kind: str):
         self.kind = kind
+
+    def on_end(self, trainer):
+        if self.kind == "late" and os.environ["RANK"] == "0":
+            time.sleep(1)  # the other process has finished by now
+            for worker in psutil.Process().parent().children():
+                worker.terminate()
+            time.sleep(1)
 
     def on_step(self, trainer, metrics):
         if os.environ.get("RANK") == "1" and trainer.step == 2:
@@ -39,7 +46,7 @@ class Mishap:
             elif self.kind == "wait":
                 Path("waiting").touch()
                 time.sleep(100)
-            else:
+            elif self.kind != "late":
                 os.kill(os.getpid(), getattr(signal, self.kind))
 """
 
@@ -76,7 +83,7 @@ def test_two_processes_give_the_result_of_one(model_of, kind, weights):
     held_out = write_rows(ROWS[:3], "held_out.jsonl")
     changes = [f"dataset_val={{_component_: tunekit.data.chat_dataset, data_files: {held_out}}}", "clip_grad_norm=0.5"]
     common = arguments(model_of("qwen3"), *changes, *["model.use_dora=true"] * (kind == "lora"), kind=kind)
-    result = on_two(*common)
+    result = on_two(*common, *[mishap("late")] * (kind == "full"))  # a signal does not cut the last save short
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("step 4/4") == 1
     assert "replicate=2" in result.stdout
@@ -103,6 +110,7 @@ def test_one_process_is_resumed_by_two_and_either_may_stop_the_run(model_of):
     assert cli("run", *common, "max_steps=1").exit_code == 0
     result = on_two(*common, "resume_from_checkpoint=true", mishap("stop"))
     assert result.returncode == 0, result.stderr
+    assert Path("out/checkpoints/step_2").is_dir()
     assert cli("run", *common, "max_steps=2", "output_dir=alone").exit_code == 0
     assert_same_run("out", "alone")
     assert gap(*(load_file(f"{each}/adapter/adapter_model.safetensors") for each in ("out", "alone"))) < 1e-3
@@ -114,8 +122,9 @@ def test_one_process_is_resumed_by_two_and_either_may_stop_the_run(model_of):
         (mishap("error"), 1, "ValueError: the first cause"),
         (mishap("SIGKILL"), 1, "Rank 1 was ended by SIGKILL"),
         ("plan.replicate=3", 2, "Error: plan.replicate=3, but the run has 2 processes"),
+        ("optimizer.lr=1e-${oc.env:RANK}", 2, "Ranks 0 and 1 differ in optimizer"),
     ],
-    ids=["error", "killed", "mistake"],
+    ids=["error", "killed", "mistake", "disagreement"],
 )
 def test_a_fault_ends_all_and_is_told_once(model_of, change, status, message):
     result = on_two(*arguments(model_of("qwen2"), change))

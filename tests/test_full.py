@@ -85,6 +85,17 @@ def test_resume_is_exact(model_of, optimizer):
     assert ("$8bit" in Path("out/checkpoints/step_5/state.json").read_text()) == bool(optimizer)
 
 
+def test_the_estimate_follows_the_optimizer(model_of):
+    def state_bytes(*overrides):
+        return launch.build(
+            "full_single_device", "qwen2_5_0_5b_full", settings(model_of("qwen2"), *overrides)
+        ).rehearsal.state_bytes
+
+    assert (state_bytes(), state_bytes(*EIGHT_BIT)) == (8, 2)
+    four_bit = full_job(model_of("qwen2"), "optimizer=torchao.optim.AdamW4bit", "~optimizer.fused")
+    assert "OptimState4bit" in refused("check", *four_bit)
+
+
 def test_the_result_and_each_checkpoint_open_everywhere(model_of):
     trainer = train_full(model_of("llama3"), "optimizer.lr=0.003", "save_every_n_steps=1", "export=[gguf]")
     for folder in ("out/model", "out/checkpoints/step_2"):

@@ -1,4 +1,4 @@
-"""The one exception for mistakes that the user can fix."""
+"""The exception for mistakes that the user can fix, and that of a run which leaves to be resumed."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class UserError(Exception):
     """A fault in a config, a file or a command. The message names the cause and the fix."""
+
+
+class Suspended(SystemExit):
+    """Every process of the run raises it, after the same step."""
 
 
 def suggest(name: object, valid: Iterable[str]) -> str:

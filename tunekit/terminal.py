@@ -10,6 +10,8 @@ from typing import Any
 
 from rich.console import Console
 
+from tunekit import world
+
 
 class _Console(Console):
     """A run outlives its log: Ctrl-C also ends a `tee`, and a log file's disk may fill."""
@@ -24,6 +26,8 @@ class _Console(Console):
 
 console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 error_console = _Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+# Other ranks than the first are silent but for this: one of them may slow every step.
+_warning_console = _Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -38,7 +42,11 @@ def note(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    error_console.print(f"Warning: {printable(message)}", style="yellow")
+    _warning_console.print(f"Warning{on_rank()}: {printable(message)}", style="yellow")
+
+
+def on_rank() -> str:
+    return "" if world.is_leader() else f" on rank {world.rank()}"
 
 
 def gigabytes(count: float) -> str:

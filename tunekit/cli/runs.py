@@ -55,7 +55,7 @@ def check(recipe: str, config: str, overrides: tuple[str, ...], as_json: bool, d
         trainer = launch.build(recipe, config, overrides)
         if not isinstance(trainer, Trainer):
             raise UserError(f"{recipe} trains nothing, so there is nothing to check. Use `tunekit validate`.")
-        trainer.engine.choose_plan(trainer.data)
+        trainer.choose_plan()
         for hook in trainer.hooks:
             if isinstance(hook, Export):
                 hook.check_needs(trainer)

@@ -15,12 +15,13 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from tunekit import world
-from tunekit.errors import UserError
-from tunekit.terminal import console, error_console, printable
+from tunekit.errors import Suspended, UserError
+from tunekit.terminal import console, error_console, on_rank, printable
 
 _BEAT = 0.25  # seconds between two swaps
 _GRACE = 2  # seconds for a process to meet the same fault, and to tidy up
 _SILENCE = timedelta(minutes=5)  # after which a machine counts as lost
+_PATIENCE = timedelta(hours=4)  # for the leader, which downloads, generates and saves alone
 _LOST = "Error: Another process of this run has ended. resume_from_checkpoint=auto goes on from the last checkpoint."
 
 
@@ -41,7 +42,7 @@ def among_others() -> Iterator[None]:
     import torch.distributed as distributed
 
     has_nccl = torch.cuda.is_available() and distributed.is_nccl_available()
-    distributed.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=_PATIENCE)
     console.quiet = error_console.quiet = not world.is_leader()
     (lifeline := _Lifeline(distributed, launcher)).start()
     try:
@@ -56,9 +57,11 @@ def among_others() -> Iterator[None]:
 
 
 def _ending_by(error: BaseException) -> _Ending:
-    where = "" if world.is_leader() else f" on rank {world.rank()}"
-    if isinstance(error, SystemExit) and isinstance(error.code, int) and error.code > 128:  # saved, after a signal
+    where = on_rank()
+    if isinstance(error, Suspended):
         return _Ending(time.time())
+    if isinstance(error, KeyboardInterrupt):
+        return _Ending(time.time(), 130, "Aborted!")
     if isinstance(error, UserError):
         return _Ending(time.time(), 2, f"Error{where}: {printable(str(error))}")
     return _Ending(time.time(), 1, f"Error{where}:\n{''.join(traceback.format_exception(error)).rstrip()}")

@@ -18,10 +18,10 @@ from tunekit.models.decoder import Decoder
 from tunekit.modules.attention import tree_attention
 from tunekit.modules.backend import absence, choose_backend, dtype_name
 from tunekit.parallel.loss_scale import LossScale
-from tunekit.parallel.memory import is_out_of_memory, release_freed_memory, reuse_freed_memory
+from tunekit.parallel.memory import ADAM_STATE, is_out_of_memory, release_freed_memory, reuse_freed_memory
 from tunekit.parallel.microbatches import cut
 from tunekit.parallel.planning import Chosen, choose_plan
-from tunekit.parallel.replicas import deal, on_own_device, sum_gradients
+from tunekit.parallel.replicas import connect, deal, on_own_device, sum_gradients
 from tunekit.parallel.startup import working_backend
 from tunekit.plan import Plan
 from tunekit.terminal import note, warn
@@ -64,13 +64,14 @@ class Engine:
             note("Prefix sharing is off, because with dropout each sequence draws its own noise.")
             self.plan = replace(self.plan, share_prefixes=False)
 
-    def choose_plan(self, data: Loader) -> None:
+    def choose_plan(self, data: Loader, state_bytes: int = ADAM_STATE) -> None:
+        """`state_bytes` is what the optimizer keeps for each trained value."""
         entries = data.dataset.entries
         # With sharing inside an example, either of these two may be the largest.
         largest = (data.dataset[int(entries[key].argmax())] for key in ("tokens", "longest"))
         longest = max(map(self._size, largest))
         shares = [share for step in islice(data, _SAMPLED_STEPS) for share in self._shares(step) if share]
-        self.chosen = choose_plan(self.plan, self.model, self.backend, shares, longest)
+        self.chosen = choose_plan(self.plan, self.model, self.backend, shares, longest, state_bytes)
 
     def check_devices(self) -> None:
         """A plan may be described for another machine, but it cannot run there."""
@@ -81,6 +82,8 @@ class Engine:
                 f"plan.replicate={replicas}, but the run has {size} process{'es' * (size > 1)}. Remove that key, or "
                 f"put --nproc-per-node {replicas} before the recipe."
             )
+        if size > 1:
+            connect(self.backend.device)
 
     def load(self, checkpointer: HFCheckpointer, seed: int) -> None:
         """Move the model from the meta device to the real one."""

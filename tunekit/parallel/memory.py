@@ -18,14 +18,17 @@ from tunekit.modules.linear import Linear
 from tunekit.modules.nf4 import BYTES_PER_WEIGHT
 from tunekit.plan import Recompute
 
+ADAM_STATE = 8  # bytes for each trained value
 _RUNTIME = {"cpu": 100e6, "cuda": 1e9, "mps": 500e6}  # kernels, workspaces and the allocator's slack
 
 
-def estimate_memory(model: Decoder, backend: Backend, tokens: int, recompute: Recompute) -> int:
+def estimate_memory(
+    model: Decoder, backend: Backend, tokens: int, recompute: Recompute, state_bytes: int = ADAM_STATE
+) -> int:
     """Peak bytes on the device for a micro-batch of `tokens`. On a CPU that includes what the process holds now."""
     frozen = sum(each.numel() for each in model.parameters() if not each.requires_grad)
     trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
-    weights = frozen * backend.weights.itemsize + trained * 16  # with the gradient and Adam's two moments
+    weights = frozen * backend.weights.itemsize + trained * (8 + state_bytes)  # with its gradient
     # A trained head's gradient is summed over its chunks, beside the one that the step has gathered.
     weights += 2 * 4 * model.lm_head.weight.numel() * model.lm_head.weight.requires_grad
     quantised = sum(each.weight.numel() for each in model.modules() if isinstance(each, Linear) and each.quantised)
@@ -51,7 +54,9 @@ def activation_memory(model: Decoder, backend: Backend, tokens: int, recompute: 
         for layer in adapters(model.model).values()
     )
     per_token = spec.layers * kept[recompute] + adapted * (recompute != "layer")
-    saved = 0 if backend.offload and not backend.compile else per_token * backend.weights.itemsize
+    if backend.offload and not backend.compile:  # what compiled code saves stays on the device
+        per_token = spec.layers * 2 * (q + kv) * (backend.flex and recompute == "none")
+    saved = per_token * backend.weights.itemsize
     working = (7 * spec.mlp_width + 8 * spec.width) * backend.compute.itemsize  # one layer's backward pass
     head = 3 * min(tokens, backend.head_chunk) * spec.vocab_size * 4
     held = tokens * saved + max(tokens * working, head)

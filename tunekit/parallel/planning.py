@@ -36,7 +36,7 @@ class Chosen:
 
 
 def choose_plan(
-    plan: Plan, model: Decoder, backend: Backend, steps: Sequence[Sequence[Example]], longest: int
+    plan: Plan, model: Decoder, backend: Backend, steps: Sequence[Sequence[Example]], longest: int, state_bytes: int
 ) -> Chosen:
     """`steps` are shares of a few of the run's steps, and `longest` is the size of its largest example."""
     costs, fullest = {}, {}
@@ -52,7 +52,7 @@ def choose_plan(
     available = available_memory(backend.device)
     for level in [plan.recompute] if plan.recompute else _LEVELS:
         for budget in sorted((budget for budget in costs if budget <= enough), reverse=True):
-            peak = estimate_memory(model, backend, fullest[budget], level)
+            peak = estimate_memory(model, backend, fullest[budget], level, state_bytes)
             chosen = Chosen(budget, plan.share_prefixes, level, plan.replicate or 1, peak)
             if available is None or chosen.peak_memory_bytes <= _HEADROOM * available:
                 return chosen

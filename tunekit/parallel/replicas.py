@@ -31,6 +31,13 @@ def on_own_device(backend: Backend) -> Backend:
     return replace(backend, device=torch.device("cuda", world.local_rank()))
 
 
+def connect(device: torch.device) -> None:
+    """NCCL takes its memory at its first message, which must not come when the device is fullest."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    distributed.all_reduce(torch.zeros(1, device=device))
+
+
 def deal(examples: Sequence[Example], replicas: int, share_prefixes: bool) -> list[Sequence[Example]]:
     """A share for each replica, so that the fullest computes few tokens. A share may be empty."""
     if replicas == 1:

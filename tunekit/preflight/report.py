@@ -136,7 +136,7 @@ def _rows(examples: Examples, chosen: np.ndarray, what: str) -> str | None:
 
 
 def _long_warmup(trainer: Trainer) -> str | None:
-    warmup = getattr(trainer.rehearse(), "warmup_steps", 0)
+    warmup = getattr(trainer.rehearsal.scheduler, "warmup_steps", 0)
     if warmup < trainer.total_steps:
         return None
     return (

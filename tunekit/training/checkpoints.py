@@ -43,7 +43,8 @@ class Checkpoint(Hook):
     def check(self, trainer: Trainer) -> None:
         if not world.is_leader():
             return
-        size = 12 * sum(each.numel() for each in trainer.model.parameters() if each.requires_grad)
+        trained = sum(each.numel() for each in trainer.model.parameters() if each.requires_grad)
+        size = trained * (4 + trainer.rehearsal.state_bytes)
         size += len(trainer.tokenizer.vocabulary.definition)
         planned = -(-trainer.total_steps // (self._steps or trainer.total_steps))
         most = planned if self._keep is None else min(self._keep + 2, trainer.total_steps)  # the best, and a new one
@@ -58,7 +59,9 @@ class Checkpoint(Hook):
             self._handlers = {each: signal.signal(each, self._on_signal) for each in wanted}
 
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
-        received = max(world.gathered(self._signal or 0))  # a scheduler may warn only one machine
+        # A scheduler may warn only one machine, and a hook may stop only one process.
+        signals, stops = zip(*world.gathered((self._signal or 0, trainer.stopping)), strict=True)
+        received, trainer.stopping = max(signals), any(stops)
         if not world.is_leader():
             return
         if trainer.step == self._first_step:
@@ -87,11 +90,13 @@ class Checkpoint(Hook):
 
     def close(self) -> None:
         for number, handler in self._handlers.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+            # The end of another process would cut the leader's last save short.
+            signal.signal(number, (handler or signal.SIG_DFL) if world.is_leader() else signal.SIG_IGN)
         self._handlers = {}
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if number == self._signal == signal.SIGINT:
+        again = (signal.SIGINT, *[signal.SIGTERM] * (world.size() > 1))  # torchrun passes a second Ctrl-C on as SIGTERM
+        if self._signal == signal.SIGINT and number in again:
             raise KeyboardInterrupt
         self._signal = number
         if number == signal.SIGINT and world.is_leader():

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import xxhash
+
 from tunekit import world
 from tunekit.adapters.swap import adapter_spec
 from tunekit.errors import UserError
@@ -56,13 +58,24 @@ def refuse_changes(trainer: Trainer, settings: Mapping[str, Any], fingerprints: 
 
 
 def refuse_disagreement(trainer: Trainer) -> None:
-    """Each machine reads its own copy of the data and the model."""
+    """Each machine reads its own copy of the config, the data and the model."""
     if world.size() == 1:
         return
-    own = {"the number of steps": trainer.total_steps, "the validation data": trainer.validation.fingerprint()}
-    first, *others = world.gathered(contents(trainer) | own)
-    for rank, other in enumerate(others, 1):
-        if changed := [name for name in first if other.get(name) != first[name]]:
+    digest = xxhash.xxh3_128()
+    for key, weight in trainer.model.named_parameters():
+        digest.update(weight.detach().cpu().contiguous().numpy().data if key.endswith(("lora_A", "lora_B")) else b"")
+    facts = contents(trainer) | {
+        "the number of steps": trainer.total_steps,
+        "the validation data": trainer.validation.fingerprint(),
+        "the first adapter": digest.hexdigest(),
+        "plan.share_prefixes": trainer.engine.plan.share_prefixes,
+    }
+    settings = {key: trainer.folder.settings.get(key) for key in (*_DECISIVE, "run_val_every_n_steps")}
+    (first, first_settings), *others = world.gathered((facts, settings))
+    for rank, (other, other_settings) in enumerate(others, 1):
+        changed = [name for name in first if other.get(name) != first[name]]
+        changed += [key for key in settings if any(_differences(key, first_settings[key], other_settings[key]))]
+        if changed:
             raise UserError(
                 f"Ranks 0 and {rank} differ in {', '.join(changed)}. Give every machine the same files and settings."
             )

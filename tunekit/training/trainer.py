@@ -5,7 +5,8 @@ import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,10 +16,11 @@ from torch.optim.lr_scheduler import LRScheduler
 from tunekit import world
 from tunekit.batch import Example
 from tunekit.checkpoint import HFCheckpointer
+from tunekit.checkpoint.state import pack
 from tunekit.data import Loader
 from tunekit.data.examples import as_examples
 from tunekit.data.tokenizer import ChatTokenizer
-from tunekit.errors import UserError
+from tunekit.errors import Suspended, UserError
 from tunekit.losses import Objective
 from tunekit.modules.backend import absence
 from tunekit.parallel import Engine
@@ -29,6 +31,11 @@ from tunekit.training.hook import Metrics, as_hooks, call
 from tunekit.training.identity import refuse_disagreement
 
 MAX_SKIPPED_STEPS = 3  # in a row
+
+
+class Rehearsal(NamedTuple):
+    scheduler: LRScheduler | None
+    state_bytes: int  # that the optimizer keeps for each trained value
 
 
 class Trainer:
@@ -107,12 +114,16 @@ class Trainer:
             if not self._suspended:
                 call(self.hooks, "on_end", self)
         if self._exit_status is not None:
-            raise SystemExit(self._exit_status)
+            raise Suspended(self._exit_status)
 
-    def rehearse(self) -> LRScheduler | None:
-        """Try the optimizer and the schedule on a stand-in parameter, so that their faults show before loading."""
+    def choose_plan(self) -> None:
+        self.engine.choose_plan(self.data, self.rehearsal.state_bytes)
+
+    @cached_property
+    def rehearsal(self) -> Rehearsal:
+        """Tries the optimizer and the schedule on a stand-in parameter, so that their faults show before loading."""
         device = self.engine.backend.device
-        parameter = torch.nn.Parameter(torch.ones(2, 2, device="cpu" if absence(device) else device))
+        parameter = torch.nn.Parameter(torch.ones(256, 256, device="cpu" if absence(device) else device))
         parameter.grad = torch.ones_like(parameter)
         with _blaming("optimizer"), _compiling(False):
             optimizer = self._make_optimizer([parameter])
@@ -121,16 +132,16 @@ class Trainer:
             if scheduler := self._schedule(optimizer):
                 optimizer.step()
                 scheduler.step()
-        return scheduler
+        pack(optimizer.state[parameter], state := dict[str, torch.Tensor](), "optimizer")
+        return Rehearsal(scheduler, round(sum(each.nbytes for each in state.values()) / parameter.numel()))
 
     def _start(self) -> None:
         self.engine.check_devices()
         if world.is_leader():
             self.folder.open(self.checkpointer.source)
-        self.rehearse()
         if checkpoint := world.gathered(resume.find_checkpoint(self) if world.is_leader() else None)[0]:
             self.resumed, self.checkpointer.first_adapter = True, None  # the checkpoint replaces that adapter
-        self.engine.choose_plan(self.data)
+        self.choose_plan()
         call(self.hooks, "check", self)
         world.gathered(None)  # no process loads weights before all have passed their checks
         self.engine.load(self.checkpointer, self.seed)
@@ -183,7 +194,8 @@ class Trainer:
         else:
             self.skipped += 1
             metrics["skipped"] = True
-            warn(f"Step {self.step} is skipped: loss {metrics['loss']:.4g}, gradient norm {metrics['grad_norm']:.4g}.")
+            if world.is_leader():
+                warn(f"Step {self.step} is skipped: loss {metrics['loss']:.4g}, gradient norm {float(norm):.4g}.")
         if self.scheduler:
             self.scheduler.step()
         return metrics | {"seconds": time.perf_counter() - started}
