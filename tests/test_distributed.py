@@ -166,6 +166,7 @@ def test_killing_one_machine_ends_the_other_and_one_process_resumes(model_of):
 
 def test_the_number_of_processes_is_checked_and_counted(model_of):
     assert "--nproc-per-node 2" in refused("run", *job(model_of("qwen2"), "plan.replicate=2"))
+    assert "before the recipe" in refused("run", *job(model_of("qwen2")), "--nproc-per-node=2")
     result = cli("check", *job(model_of("qwen2"), "plan.replicate=4", "global_batch_size=null"))
     assert "of up to 64 rows" in result.stdout
     assert train(model_of("qwen2"), "plan.replicate=1").step == 2

@@ -25,6 +25,8 @@ class TakesTorchrunFlags(click.Command):
             parser.prog, parser.usage = ctx.command_path, "%(prog)s [torchrun flags] RECIPE --config CONFIG [KEY=VALUE]"
             recipe_at = len(args) - len(parser.parse_args(args).training_script_args) - 1
             ctx.meta[_FLAGS], args = args[:recipe_at], args[recipe_at:]
+        if late := next((each for each in args if each.startswith(("--nproc", "--nnodes"))), None):
+            raise UserError(f"Put {late} and torchrun's other flags before the recipe, straight after `tunekit run`.")
         return super().parse_args(ctx, args)
 
 
@@ -47,7 +49,7 @@ def start(flags: list[str], arguments: list[str]) -> None:
     try:
         processes = torchrun.determine_local_world_size(options.nproc_per_node)
     except ValueError as error:
-        raise UserError(f"--nproc-per-node: {error}. Give a number of processes.") from error
+        raise UserError(f"--nproc-per-node: {str(error).rstrip('.')}. Give a number of processes.") from error
     if processes < 1:
         raise UserError(f"--nproc-per-node must be at least 1, not {processes}.")
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // processes)))

@@ -64,7 +64,7 @@ class Engine:
             note("Prefix sharing is off, because with dropout each sequence draws its own noise.")
             self.plan = replace(self.plan, share_prefixes=False)
 
-    def choose_plan(self, data: Loader, state_bytes: int = ADAM_STATE) -> None:
+    def choose_plan(self, data: Loader, state_bytes: float = ADAM_STATE) -> None:
         """`state_bytes` is what the optimizer keeps for each trained value."""
         entries = data.dataset.entries
         # With sharing inside an example, either of these two may be the largest.

@@ -23,7 +23,7 @@ _RUNTIME = {"cpu": 100e6, "cuda": 1e9, "mps": 500e6}  # kernels, workspaces and 
 
 
 def estimate_memory(
-    model: Decoder, backend: Backend, tokens: int, recompute: Recompute, state_bytes: int = ADAM_STATE
+    model: Decoder, backend: Backend, tokens: int, recompute: Recompute, state_bytes: float = ADAM_STATE
 ) -> int:
     """Peak bytes on the device for a micro-batch of `tokens`. On a CPU that includes what the process holds now."""
     frozen = sum(each.numel() for each in model.parameters() if not each.requires_grad)

@@ -36,7 +36,7 @@ class Chosen:
 
 
 def choose_plan(
-    plan: Plan, model: Decoder, backend: Backend, steps: Sequence[Sequence[Example]], longest: int, state_bytes: int
+    plan: Plan, model: Decoder, backend: Backend, steps: Sequence[Sequence[Example]], longest: int, state_bytes: float
 ) -> Chosen:
     """`steps` are shares of a few of the run's steps, and `longest` is the size of its largest example."""
     costs, fullest = {}, {}

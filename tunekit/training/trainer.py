@@ -31,11 +31,13 @@ from tunekit.training.hook import Metrics, as_hooks, call
 from tunekit.training.identity import refuse_disagreement
 
 MAX_SKIPPED_STEPS = 3  # in a row
+_QUANTISING_BYTES = 40  # of temporaries, for each value of the weight whose 8-bit state is being updated uncompiled
 
 
 class Rehearsal(NamedTuple):
     scheduler: LRScheduler | None
     state_bytes: int  # that the optimizer keeps for each trained value
+    quantises: bool
 
 
 class Trainer:
@@ -117,7 +119,15 @@ class Trainer:
             raise Suspended(self._exit_status)
 
     def choose_plan(self) -> None:
-        self.engine.choose_plan(self.data, self.rehearsal.state_bytes)
+        state_bytes: float = self.rehearsal.state_bytes
+        if self.rehearsal.quantises and not self._compiles_updates:
+            sizes = [each.numel() for each in self._parameters()]
+            state_bytes += _QUANTISING_BYTES * max(sizes) / sum(sizes)
+        self.engine.choose_plan(self.data, state_bytes)
+
+    @property
+    def _compiles_updates(self) -> bool:
+        return self.engine.backend.device.type == "cuda" or self.engine.backend.compile
 
     @cached_property
     def rehearsal(self) -> Rehearsal:
@@ -133,7 +143,8 @@ class Trainer:
                 optimizer.step()
                 scheduler.step()
         pack(optimizer.state[parameter], state := dict[str, torch.Tensor](), "optimizer")
-        return Rehearsal(scheduler, round(sum(each.nbytes for each in state.values()) / parameter.numel()))
+        state_bytes = round(sum(each.nbytes for each in state.values()) / parameter.numel())
+        return Rehearsal(scheduler, state_bytes, any(each.dtype == torch.uint8 for each in state.values()))
 
     def _start(self) -> None:
         self.engine.check_devices()
@@ -189,7 +200,7 @@ class Trainer:
             self.skipped = 0
             if self._clip is not None:
                 torch.nn.utils.clip_grads_with_norm_(parameters, self._clip, norm)
-            with _compiling(self.engine.backend.device.type == "cuda" or self.engine.backend.compile):
+            with _compiling(self._compiles_updates):
                 self.optimizer.step()
         else:
             self.skipped += 1
