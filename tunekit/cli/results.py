@@ -100,12 +100,11 @@ def report(runs: tuple[Path, ...], output: Path | None) -> None:
 def export(source: str, kind: str, output: str, checkpoint: str | None, **options: Any) -> None:
     """Write a run's result for another runtime, and verify it there."""
     import inspect
-    import re
     import signal
 
     from tunekit.disk import user_path
     from tunekit.export import GGUF, HF, ONNX
-    from tunekit.export.base import refuse_unless_free
+    from tunekit.export.base import DTYPE_ALIASES, refuse_unless_free
     from tunekit.generation.loading import describe_trained
 
     component = next(each for each in (HF, ONNX, GGUF) if each.name == kind)
@@ -114,7 +113,7 @@ def export(source: str, kind: str, output: str, checkpoint: str | None, **option
     if foreign := given.keys() - accepted.keys():
         raise UserError(f"--{min(foreign).replace('_', '-')} does not apply to --format {kind}. Remove it.")
     if "dtype" in given:
-        given["dtype"] = re.sub(r"^f(?=\d)", "fp", given["dtype"].lower())
+        given["dtype"] = DTYPE_ALIASES.get(name := given["dtype"].lower(), name)
         if given["dtype"] not in component.dtypes:
             raise UserError(
                 f"--dtype for {kind} cannot be '{options['dtype']}'. Choose from: {', '.join(component.dtypes)}."

@@ -67,6 +67,10 @@ def _ending_by(error: BaseException) -> _Ending:
     return _Ending(time.time(), 1, f"Error{where}:\n{''.join(traceback.format_exception(error)).rstrip()}")
 
 
+def _faults(news: list[_Ending | None]) -> list[_Ending]:
+    return [each for each in news if each and each.fault]
+
+
 class _Lifeline(threading.Thread):
     def __init__(self, distributed: Any, launcher: int) -> None:
         super().__init__(daemon=True)
@@ -83,12 +87,12 @@ class _Lifeline(threading.Thread):
 
     def run(self) -> None:
         try:
-            while not all(news := self._swap()) and not any(each and each.fault for each in news):
+            while not _faults(news := self._swap()):
+                if all(news):
+                    return
                 time.sleep(_BEAT)
-            if not any(each and each.fault for each in news):
-                return
             self._has_ended.wait(_GRACE)
-            faults = [each for each in self._swap() if each and each.fault]
+            faults = _faults(self._swap())
         except RuntimeError:
             self._exit(_Ending(0, 1, _LOST), together=False)
         else:

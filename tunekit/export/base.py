@@ -20,6 +20,7 @@ from tunekit.terminal import console, printable, warn
 from tunekit.text import write_json
 
 RECORD, RECORD_VERSION = "export.json", 1
+DTYPE_ALIASES = {"f16": "fp16", "f32": "fp32"}  # as llama.cpp spells them
 # Bytes a weight, and the largest gap that rounding explains. docs/export.md gives the measured gaps.
 _PRECISIONS = {"fp32": (4, 0.005), "fp16": (2, 0.1), "bf16": (2, 0.3), "q8_0": (1.1, 0.5), "q4_k_m": (2.7, 2.5)}
 

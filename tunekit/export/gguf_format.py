@@ -8,7 +8,7 @@ from typing import Literal, get_args
 
 from tunekit.errors import UserError
 from tunekit.export import llama_cpp
-from tunekit.export.base import Format, require_extra
+from tunekit.export.base import DTYPE_ALIASES, Format, require_extra
 from tunekit.export.ollama import modelfile
 from tunekit.export.probes import Probe, Reading
 from tunekit.generation.loading import Trained
@@ -16,7 +16,6 @@ from tunekit.terminal import warn
 
 MODEL = "model.gguf"
 _Dtype = Literal["fp16", "bf16", "fp32", "q8_0", "q4_k_m"]
-_OTHER_NAMES = {"f16": "fp16", "f32": "fp32"}  # as llama.cpp spells them
 
 
 class GGUF(Format):
@@ -31,7 +30,7 @@ class GGUF(Format):
         dtype: _Dtype | Literal["f16", "f32"] = "f16",
     ) -> None:
         super().__init__(output_dir)
-        self._chosen = _OTHER_NAMES.get(dtype, dtype)
+        self._chosen = DTYPE_ALIASES.get(dtype, dtype)
 
     def check(self, trained: Trained) -> None:
         require_extra("gguf", "gguf")

@@ -3,10 +3,10 @@
 import math
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,28 +16,21 @@ from torch.optim.lr_scheduler import LRScheduler
 from tunekit import world
 from tunekit.batch import Example
 from tunekit.checkpoint import HFCheckpointer
-from tunekit.checkpoint.state import pack
 from tunekit.data import Loader
 from tunekit.data.examples import as_examples
 from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.errors import Suspended, UserError
 from tunekit.losses import Objective
-from tunekit.modules.backend import absence
 from tunekit.parallel import Engine
 from tunekit.terminal import warn
 from tunekit.training import resume
 from tunekit.training.folder import RunFolder
 from tunekit.training.hook import Metrics, as_hooks, call
 from tunekit.training.identity import refuse_disagreement
+from tunekit.training.rehearsal import Rehearsal, compiling, rehearse
 
 MAX_SKIPPED_STEPS = 3  # in a row
 _QUANTISING_BYTES = 40  # of temporaries, for each value of the weight whose 8-bit state is being updated uncompiled
-
-
-class Rehearsal(NamedTuple):
-    scheduler: LRScheduler | None
-    state_bytes: int  # that the optimizer keeps for each trained value
-    quantises: bool
 
 
 class Trainer:
@@ -131,20 +124,7 @@ class Trainer:
 
     @cached_property
     def rehearsal(self) -> Rehearsal:
-        """Tries the optimizer and the schedule on a stand-in parameter, so that their faults show before loading."""
-        device = self.engine.backend.device
-        parameter = torch.nn.Parameter(torch.ones(256, 256, device="cpu" if absence(device) else device))
-        parameter.grad = torch.ones_like(parameter)
-        with _blaming("optimizer"), _compiling(False):
-            optimizer = self._make_optimizer([parameter])
-            optimizer.step()
-        with _blaming("lr_scheduler"), _compiling(False):
-            if scheduler := self._schedule(optimizer):
-                optimizer.step()
-                scheduler.step()
-        pack(optimizer.state[parameter], state := dict[str, torch.Tensor](), "optimizer")
-        state_bytes = round(sum(each.nbytes for each in state.values()) / parameter.numel())
-        return Rehearsal(scheduler, state_bytes, any(each.dtype == torch.uint8 for each in state.values()))
+        return rehearse(self._make_optimizer, self._schedule, self.engine.backend.device)
 
     def _start(self) -> None:
         self.engine.check_devices()
@@ -200,7 +180,7 @@ class Trainer:
             self.skipped = 0
             if self._clip is not None:
                 torch.nn.utils.clip_grads_with_norm_(parameters, self._clip, norm)
-            with _compiling(self._compiles_updates):
+            with compiling(self._compiles_updates):
                 self.optimizer.step()
         else:
             self.skipped += 1
@@ -223,16 +203,3 @@ class Trainer:
 
     def _schedule(self, optimizer: Optimizer) -> LRScheduler | None:
         return self._make_schedule(optimizer, num_training_steps=self.total_steps) if self._make_schedule else None
-
-
-def _compiling(wanted: bool) -> AbstractContextManager[object]:
-    """torchao's optimizers compile themselves, which on a CPU takes minutes and a C++ compiler."""
-    return nullcontext() if wanted else torch.compiler.set_stance("force_eager")
-
-
-@contextmanager
-def _blaming(key: str) -> Iterator[None]:
-    try:
-        yield
-    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
-        raise UserError(f"The {key} cannot take a step: {error}. Check the settings under '{key}'.") from error
