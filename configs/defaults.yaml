@@ -22,7 +22,7 @@ max_steps: null                   # optimizer steps in all; overrides epochs
 max_steps_per_epoch: null
 batch_size: 2
 gradient_accumulation_steps: 8
-global_batch_size: null           # examples in a step; null is batch_size x gradient_accumulation_steps x processes
+global_batch_size: null           # examples in a step; null is batch_size x gradient_accumulation_steps x replicate x shard
 shuffle: true
 seed: null                        # null draws one, which the run's config.yaml records
 start_date: null                  # the date that chat templates print, as 2026-01-31; null is today
@@ -54,7 +54,13 @@ plan:                             # how a step is computed, never what it comput
   microbatch_tokens: null         # tokens in one forward and backward pass; null chooses
   share_prefixes: true            # compute tokens that a step's sequences share once
   recompute: null                 # redone in backward to save memory: none, product, attention, layer; null chooses
-  replicate: null                 # copies of the model that share each step; null is the number of processes
+  # replicate x shard x tensor x pipeline is the number of processes. A null degree takes what is left.
+  replicate: null                 # copies of the model, each with its own rows
+  shard: null                     # processes with their own rows that hold one copy between them
+  shard_stage: null               # what they split: 1 optimizer state, 2 gradients too, 3 weights too; null chooses
+  tensor: 1                       # processes that split each layer's heads and MLP
+  pipeline: 1                     # processes that each hold a run of layers
+  offload: null                   # keep what shard_stage splits in the host's memory; null does if nothing else fits
 
 # Output
 save_adapter_weights_only: false  # true leaves out the merged model/

@@ -11,7 +11,7 @@ from annotated_types import Ge, Gt, Lt
 from tunekit.config.node import COMPONENT, Config
 from tunekit.config.registry import check_arguments, check_components, check_type
 from tunekit.errors import UserError, suggest
-from tunekit.plan import DEVICE, Plan
+from tunekit.plan import DEVICE, Plan, share_count
 
 CONFIG_VERSION = 1
 
@@ -119,8 +119,8 @@ def settle(values: dict[str, Any], processes: int) -> Config:
 
 
 def implied_batch_size(values: Mapping[str, Any], processes: int) -> int:
-    replicas = values["plan"].get("replicate") or processes
-    return int(values["batch_size"] * values["gradient_accumulation_steps"] * replicas)
+    shares = share_count(Plan(**values["plan"]), processes)
+    return int(values["batch_size"] * values["gradient_accumulation_steps"] * shares)
 
 
 def _seconds(limit: float | str | None) -> float | None:

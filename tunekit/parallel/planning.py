@@ -27,6 +27,11 @@ class Chosen:
     recompute: Recompute
     replicate: int
     peak_memory_bytes: int  # estimated
+    shard: int = 1
+    shard_stage: int = 1
+    tensor: int = 1
+    pipeline: int = 1
+    offload: bool = False
 
     def smaller(self, largest: int, shortest_possible: int, *, may_recompute: bool) -> "Chosen | None":
         """The next plan to try after a micro-batch of `largest` tokens ran out of memory."""
