@@ -71,11 +71,11 @@ def mishap(kind):
     return f"hooks=[{{_component_: mishaps.Mishap, kind: {kind}}}]"
 
 
-def assert_same_run(folder, expected):
+def assert_same_run(folder, expected, tolerance=1e-4):
     lines = [read_lines(Path(each, "metrics.jsonl")) for each in (folder, expected)]
     for got, wanted in zip(*lines, strict=True):
         for key in {"loss", "grad_norm", "lr", "val_loss", "tokens", "supervised_tokens"} & wanted.keys():
-            assert got[key] == pytest.approx(wanted[key], rel=1e-4), (key, got["step"])
+            assert got[key] == pytest.approx(wanted[key], rel=tolerance), (key, got["step"])
 
 
 @pytest.mark.parametrize(("kind", "weights"), [("lora", "adapter/adapter_model"), ("full", "model/model")])

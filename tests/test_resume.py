@@ -366,7 +366,7 @@ def test_checkpoints_hold_only_safetensors_and_json_with_plain_names(model):
     train(model, "dtype=bf16")
     path = checkpoint_path(Path("out"), 2)
     assert {each.suffix for each in path.iterdir()} == {".json", ".safetensors"}
-    moments = read_state(path)["optimizer"]["model.layers.0.mlp.up_proj.lora_A"]
+    moments = read_state(path, "optimizer")["optimizer"]["model.layers.0.mlp.up_proj.lora_A"]
     assert moments["exp_avg"].dtype == torch.float32
 
     state = json.loads((path / "state.json").read_text())

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from tunekit.adapters.lora import AdapterSpec, LoRALinear
 from tunekit.modules.linear import Linear, Product, blocks
+from tunekit.modules.peers import Peers
 
 
 class DoRALinear(LoRALinear):
@@ -16,15 +17,17 @@ class DoRALinear(LoRALinear):
         super().__init__(base, spec)
         self.lora_magnitude_vector = nn.Parameter(self.lora_B.new_empty(self.out_features))
         self.known_norms: Tensor | None = None  # set while the adapter is sure not to change
+        self.row_holders = Peers()  # that each have some of the columns
 
-    def initialise(self, generator: torch.Generator) -> None:
-        super().initialise(generator)
+    def initialise(self, first: Tensor) -> None:
+        super().initialise(first)
         self.lora_magnitude_vector = nn.Parameter(self.row_norms())
 
     @torch.no_grad()
     def row_norms(self) -> Tensor:
         pieces = blocks(self.weight, torch.float32, self.in_features)
-        return torch.cat([_norms(LoRALinear._merge(self, rows, block)) for rows, block in pieces])
+        norms = torch.cat([_norms(LoRALinear._merge(self, rows, block)) for rows, block in pieces])
+        return self.row_holders.sum(norms.square()).sqrt() if self.row_holders.size > 1 else norms
 
     def _adapted(self, x: Tensor, dropped: Tensor | None) -> Tensor:
         norms = self.row_norms() if self.known_norms is None else self.known_norms

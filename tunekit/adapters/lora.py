@@ -33,10 +33,13 @@ class LoRALinear(Linear):
         self.lora_A = nn.Parameter(base.weight.new_empty(spec.rank, self.in_features, dtype=torch.float32))
         self.lora_B = nn.Parameter(base.weight.new_empty(self.out_features, spec.rank, dtype=torch.float32))
 
-    def initialise(self, generator: torch.Generator) -> None:
-        """B starts at zero, so the model starts as its base. A is drawn on the CPU, the same for every device."""
+    def draw(self, generator: torch.Generator) -> Tensor:
+        """A first A. It is drawn on the CPU, the same for every device."""
         bound = self.in_features**-0.5
-        first = torch.empty(self.lora_A.shape).uniform_(-bound, bound, generator=generator)
+        return torch.empty(self.lora_A.shape).uniform_(-bound, bound, generator=generator)
+
+    def initialise(self, first: Tensor) -> None:
+        """B starts at zero, so the model starts as its base."""
         self.lora_A = nn.Parameter(first.to(self.weight.device))
         self.lora_B = nn.Parameter(torch.zeros(self.lora_B.shape, device=self.weight.device))
 

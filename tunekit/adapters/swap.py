@@ -1,7 +1,8 @@
 """Puts adapters into a model, finds them, and switches them."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 
 from torch import nn
 
@@ -40,13 +41,23 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def adapters_fixed(model: nn.Module) -> Iterator[None]:
-    """A promise that no adapter changes within this, so that DoRA takes its norms once and not in every pass."""
-    layers = [each for each in model.modules() if isinstance(each, DoRALinear)]
+def adapters_fixed(parts: Iterable[nn.Module]) -> Iterator[None]:
+    """A promise that no adapter changes within this, so that DoRA takes its norms once and not in every pass.
+
+    They are taken as each of the model's `parts` is first called, since a sharded one is whole only then.
+    """
+    layers = {part: [each for each in part.modules() if isinstance(each, DoRALinear)] for part in parts}
+
+    def take_norms(part: nn.Module, _: object) -> None:
+        for layer in layers[part]:
+            if layer.known_norms is None:
+                layer.known_norms = layer.row_norms()
+
+    hooks = [part.register_forward_pre_hook(take_norms) for part in layers if layers[part]]
     try:
-        for layer in layers:
-            layer.known_norms = layer.row_norms()
         yield
     finally:
-        for layer in layers:
+        for hook in hooks:
+            hook.remove()
+        for layer in chain(*layers.values()):
             layer.known_norms = None

@@ -1,8 +1,10 @@
 """Fills a decoder from a Hugging Face model, and writes the result for PEFT and for transformers."""
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ import xxhash
 from torch import Tensor, nn
 
 from tunekit.adapters.swap import adapters
-from tunekit.checkpoint.peft import check_adapter, load_adapter, needs_nf4, write_adapter
+from tunekit.checkpoint.peft import check_adapter, file_keys, needs_nf4, write_adapter
 from tunekit.checkpoint.weights import WeightFiles, write_weights
 from tunekit.disk import user_path
 from tunekit.errors import UserError
@@ -24,6 +26,7 @@ from tunekit.terminal import warn
 from tunekit.text import read_json, write_json
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+Fetch = Callable[[str], Tensor]  # a whole parameter by its name, for a model that is itself on the meta device
 
 
 class HFCheckpointer:
@@ -81,9 +84,19 @@ class HFCheckpointer:
                 "Check that model.source and checkpointer.source name the same, complete model."
             )
 
-    def load(self, model: Decoder, device: torch.device, dtype: torch.dtype, seed: int = 0) -> None:
-        """Fill a model on the meta device, one tensor at a time. `seed` draws its adapters.
+    def load(
+        self,
+        model: Decoder,
+        device: torch.device,
+        dtype: torch.dtype,
+        seed: int = 0,
+        *,
+        place: Callable[[nn.Module], None] = lambda part: None,
+        fingerprint: bool = True,
+    ) -> None:
+        """Fill what a model on the meta device reads, one tensor at a time. `seed` draws its adapters.
 
+        `place` gets each layer once that is whole, and last the model. The `fingerprint` takes reading every tensor.
         Trained weights are fp32 whatever `dtype` is: 16 bits would round small updates away.
         """
         self.check(model)
@@ -96,57 +109,64 @@ class HFCheckpointer:
                 f"{self.source} ties its head to its embedding, yet stores a different {HEAD}. "
                 "Set tie_word_embeddings to false in its config.json."
             )
+        start_adapters = self._adapter_starter(model, seed)
         digest = xxhash.xxh3_128(f"{float(model.spec.rope.base)} {model.spec.norm_eps}".encode())
-        for key, weight in sorted(base_weights(model).items()):
-            owner, _, name = key.rpartition(".")
-            module, stored = model.get_submodule(owner), self.files.read(key)
-            digest.update(stored.view(torch.uint8).numpy().data)
-            is_quantised = name == "weight" and isinstance(module, Linear) and module.quantised
-            held_as = torch.float32 if weight.requires_grad else dtype
-            loaded = quantise(stored.to(device)) if is_quantised else stored.to(device, held_as)
-            setattr(module, name, nn.Parameter(loaded, weight.requires_grad))
+        for layer, keys in groupby(sorted(base_weights(model)), _layer_of):
+            for key in keys:
+                if (needed := model.reads(key, model.stage)) or fingerprint:
+                    stored = self.files.read(key)
+                    digest.update(stored.view(torch.uint8).numpy().data)
+                    if needed:
+                        _hold(model, key, stored, device, dtype)
+            if layer and model.reads(layer, model.stage):
+                start_adapters(layer)
+                place(model.get_submodule(layer))
         model.tie_head()
-        self.fingerprint = digest.hexdigest()
-        generator = torch.Generator().manual_seed(seed)
-        for layer in adapters(model).values():
-            layer.initialise(generator)
-        if self.first_adapter:
-            load_adapter(model, self.first_adapter)
-            if needs_nf4(self.first_adapter) and not model.quantised:
+        if model.reads(HEAD, model.stage):
+            start_adapters("lm_head")
+        place(model)
+        if fingerprint:
+            self.fingerprint = digest.hexdigest()
+            if self.first_adapter and needs_nf4(self.first_adapter) and not model.quantised:
                 warn(f"{self.first_adapter} belongs to NF4 weights. For those, set model.quantize_base=true.")
 
-    def save_trained(self, model: Decoder, folder: Path, stop_ids: Sequence[int]) -> None:
-        """What training changes, unrounded: the adapter, or else the whole model."""
-        if adapters(model):
-            self.save_adapter(model, folder)
-        else:
-            self.save_model(model, folder, stop_ids, torch.float32)
+    def _adapter_starter(self, model: Decoder, seed: int) -> Callable[[str], None]:
+        """Gives the adapters under a path their first values. All are drawn now, so that no layout changes them."""
+        generator, layers, keys = torch.Generator().manual_seed(seed), adapters(model), file_keys(model)
+        drawn = {path: layer.draw(generator) for path, layer in layers.items()}
+        files = self.first_adapter and check_adapter(model, self.first_adapter)
 
-    @torch.no_grad()
-    def load_trained(self, model: Decoder, folder: Path) -> None:
-        if adapters(model):
-            load_adapter(model, folder)
-            return
-        files = WeightFiles(folder)
-        for key, weight in model.named_parameters():
-            if weight.requires_grad:
-                weight.copy_(files.read(key))
+        def start(prefix: str) -> None:
+            for path in (each for each in layers if f"{each}.".startswith(f"{prefix}.")):
+                layers[path].initialise(drawn.pop(path))
+                for name, value in layers[path].named_parameters(path):
+                    if files and name in keys:
+                        value.data.copy_(files.read(keys[name]))
 
-    def save_adapter(self, model: Decoder, folder: Path) -> None:
-        write_adapter(model, folder, base=self.base)
+        return start
+
+    def save_adapter(self, model: Decoder, folder: Path, fetch: Fetch | None = None) -> None:
+        write_adapter(model, folder, self.base, fetch or model.get_parameter)
 
     def save_model(
-        self, model: Decoder, folder: Path, stop_ids: Sequence[int], dtype: torch.dtype | None = None
+        self,
+        model: Decoder,
+        folder: Path,
+        stop_ids: Sequence[int],
+        dtype: torch.dtype | None = None,
+        fetch: Fetch | None = None,
     ) -> None:
         """Write the model with its adapters merged in. The live model is left as it is."""
-        dtype, shapes = dtype or model.model.embed_tokens.weight.dtype, merged_shapes(model)
-        sizes = {key: math.prod(shape) * dtype.itemsize for key, shape in shapes.items()}
-        write_weights(folder, sizes, lambda key: dense_weight(model, key, dtype))
+        dtype = dtype or model.model.embed_tokens.weight.dtype
+        sizes = {key: math.prod(shape) * dtype.itemsize for key, shape in merged_shapes(model).items()}
+        write_weights(folder, sizes, lambda key: dense_weight(model, key, dtype, fetch=fetch))
+        self.save_config(model, folder, stop_ids, dtype)
 
+    def save_config(self, model: Decoder, folder: Path, stop_ids: Sequence[int], dtype: torch.dtype) -> None:
         base = model_folder(self.source)
         name = str(dtype).removeprefix("torch.")
         config = read_json(base / "config.json")
-        changed = {"tie_word_embeddings": HEAD not in shapes, "dtype": name, "torch_dtype": name}
+        changed = {"tie_word_embeddings": HEAD not in merged_shapes(model), "dtype": name, "torch_dtype": name}
         write_json(folder / "config.json", config | _both_rope_layouts(config) | changed)
         generation = read_json(path) if (path := base / "generation_config.json").is_file() else {}
         generation.pop("_from_model_config", None)  # with it, transformers may take config.json's stop ids instead
@@ -173,12 +193,30 @@ def merged_shapes(model: Decoder) -> dict[str, tuple[int, ...]]:
     return shapes | ({HEAD: shapes[EMBEDDING]} if "lm_head" in adapters(model) else {})
 
 
-def dense_weight(model: Decoder, key: str, dtype: torch.dtype, *, merged: bool = True) -> Tensor:
+def dense_weight(
+    model: Decoder, key: str, dtype: torch.dtype, *, merged: bool = True, fetch: Fetch | None = None
+) -> Tensor:
     """One weight on the CPU, dequantised. It may be the live tensor itself, so it must not be changed."""
     owner, _, name = key.rpartition(".")
     if isinstance(module := model.get_submodule(owner), Linear) and name == "weight":
+        if fetch:
+            module = copy.deepcopy(module)
+            for each, _ in list(module.named_parameters()):
+                setattr(module, each, nn.Parameter(fetch(f"{owner}.{each}"), requires_grad=False))
         return module.dense_weight(dtype, merged=merged)
-    return model.get_parameter(key).detach().to("cpu", dtype)
+    return (fetch or model.get_parameter)(key).detach().to("cpu", dtype)
+
+
+def _layer_of(key: str) -> str | None:
+    return ".".join(key.split(".")[:3]) if key.startswith("model.layers.") else None
+
+
+def _hold(model: Decoder, key: str, stored: Tensor, device: torch.device, dtype: torch.dtype) -> None:
+    owner, _, name = key.rpartition(".")
+    module, trained = model.get_submodule(owner), model.get_parameter(key).requires_grad
+    is_quantised = name == "weight" and isinstance(module, Linear) and module.quantised
+    loaded = quantise(stored.to(device)) if is_quantised else stored.to(device, torch.float32 if trained else dtype)
+    setattr(module, name, nn.Parameter(loaded, trained))
 
 
 def _both_rope_layouts(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """Adapters in PEFT's format."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tunekit.adapters.lora import AdapterSpec
@@ -21,7 +21,7 @@ _UNSUPPORTED = ("rank_pattern", "alpha_pattern", "modules_to_save")
 _TENSOR_NAMES = {"lora_A": "lora_A.weight", "lora_B": "lora_B.weight", "lora_magnitude_vector": "lora_magnitude_vector"}
 
 
-def write_adapter(model: Decoder, folder: Path, base: str) -> None:
+def write_adapter(model: Decoder, folder: Path, base: str, fetch: Callable[[str], Tensor]) -> None:
     spec = next(iter(adapters(model).values())).spec
     config = {
         "peft_type": "LORA",
@@ -37,7 +37,7 @@ def write_adapter(model: Decoder, folder: Path, base: str) -> None:
         "inference_mode": True,
     }
     write_json(folder / CONFIG, config)
-    write_tensors(folder / WEIGHTS, _tensors(model))
+    write_tensors(folder / WEIGHTS, {key: fetch(name) for name, key in file_keys(model).items()})
     if model.quantised:
         write_json(folder / _NF4, {"format_version": _NF4_VERSION, "type": "nf4"})
 
@@ -70,7 +70,7 @@ def needs_nf4(folder: Path) -> bool:
 def check_adapter(model: Decoder, folder: Path) -> WeightFiles:
     config, files = read_adapter_config(folder), WeightFiles(folder, [WEIGHTS])
     saved, own = spec_of(config), adapter_spec(model)
-    shapes = {key: tuple(tensor.shape) for key, tensor in _tensors(model).items()}
+    shapes = {key: tuple(model.get_parameter(name).shape) for name, key in file_keys(model).items()}
     if own is None:
         raise UserError(
             f"This model has no adapters, so it cannot start from {folder}. Set base_model to a run's model/."
@@ -84,17 +84,11 @@ def check_adapter(model: Decoder, folder: Path) -> WeightFiles:
     return files
 
 
-@torch.no_grad()
-def load_adapter(model: Decoder, folder: Path) -> None:
-    files = check_adapter(model, folder)
-    for key, tensor in _tensors(model).items():
-        tensor.copy_(files.read(key))
-
-
-def _tensors(model: Decoder) -> dict[str, Tensor]:
+def file_keys(model: Decoder) -> dict[str, str]:
+    """For each parameter of the adapter, its name in the file."""
     return {
-        f"base_model.model.{path}.{_TENSOR_NAMES[name]}": tensor
+        f"{path}.{name}": f"base_model.model.{path}.{_TENSOR_NAMES[name]}"
         for path, layer in adapters(model).items()
-        for name, tensor in layer.named_parameters()
+        for name, _ in layer.named_parameters()
         if name in _TENSOR_NAMES
     }

@@ -4,20 +4,24 @@ import hashlib
 import json
 import math
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from tunekit import world
+from tunekit.checkpoint.pieces import Box, assemble, sources
 from tunekit.checkpoint.weights import WeightFiles, write_tensors
 from tunekit.errors import UserError
 from tunekit.terminal import warn
 from tunekit.text import read_json, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _STATE, _TENSORS, _CHECKSUMS = "state.json", "state.safetensors", "checksums.json"
 
 
@@ -30,29 +34,46 @@ def saved_steps(run: Path) -> list[int]:
     return sorted(int(match[1]) for match in names if match)
 
 
-def write_state(folder: Path, state: dict[str, Any]) -> None:
-    """Add the state to a folder, and then the checksums of all that it holds."""
-    tensors: dict[str, Tensor] = {}
-    write_json(folder / _STATE, {"format_version": FORMAT_VERSION, **pack(state, tensors)})
-    write_tensors(folder / _TENSORS, tensors)
-    write_json(folder / _CHECKSUMS, {path.name: _checksum(path) for path in sorted(folder.iterdir())})
+def write_state(folder: Path, state: dict[str, Any], known: Mapping[str, str] | None = None) -> None:
+    """Add the state to a folder, and then the checksums of all that it holds, of which some may be `known`."""
+    _write_packed(folder / _STATE, {"format_version": FORMAT_VERSION, **state})
+    others = (path for path in folder.iterdir() if path.name not in (known or {}))
+    write_json(folder / _CHECKSUMS, dict(sorted({**checksums(others), **(known or {})}.items())))
+
+
+def write_optimizer_pieces(folder: Path, states: Mapping[str, Any], boxes: Mapping[str, Box]) -> list[Path]:
+    """One process's part of the optimizer's state, by the parameters' names."""
+    path = folder / f"optimizer-{world.rank() + 1:05}.json"
+    _write_packed(path, {"optimizer": dict(states), "boxes": {name: list(map(list, boxes[name])) for name in states}})
+    return [path, path.with_suffix(".safetensors")]
+
+
+def read_optimizer(folder: Path, wanted: Mapping[str, Box], shapes: Mapping[str, Sequence[int]]) -> dict[str, Any]:
+    """The optimizer's state for pieces of parameters with those whole `shapes`, however it was cut when saved."""
+    saved: dict[str, dict[Box, Callable[[], dict[str, Any]]]] = defaultdict(dict)
+    for path in (folder / _STATE, *folder.glob("optimizer-*.json")):
+        content, files = read_json(path), WeightFiles(folder, [path.with_suffix(".safetensors").name])
+        for name in content["optimizer"].keys() & wanted.keys():
+            box = Box(*map(tuple, content["boxes"][name])) if "boxes" in content else Box.whole(shapes[name])
+            saved[name][box] = partial(_unpack, content["optimizer"][name], files)
+    return {name: _recut(wanted[name], pieces) for name, pieces in saved.items()}
 
 
 def read_state(folder: Path, *keys: str) -> dict[str, Any]:
-    """The state, or only `keys` of it."""
+    """Only `keys` of the state; by default, all but the optimizer's."""
     state = read_json(folder / _STATE)
     if (version := state.pop("format_version")) > FORMAT_VERSION:
         raise UserError(f"{folder} has checkpoint format {version}, from a later tunekit. Upgrade tunekit.")
     files = WeightFiles(folder, [_TENSORS])
-    return {key: _unpack(state[key], files) for key in keys or state}
+    return {key: _unpack(state[key], files) for key in keys or state.keys() - {"optimizer"}}
 
 
 def damage(folder: Path) -> str | None:
     """What is wrong with a checkpoint, if anything is."""
     try:
-        checksums = json.loads((folder / _CHECKSUMS).read_bytes())
-        for name in sorted({_STATE, _TENSORS, *checksums}):
-            if _checksum(folder / name) != checksums.get(name):
+        recorded = json.loads((folder / _CHECKSUMS).read_bytes())
+        for name, found in checksums(folder / name for name in sorted({_STATE, _TENSORS, *recorded})).items():
+            if found != recorded.get(name):
                 return f"{name} does not match its checksum"
     except OSError as error:
         return f"{Path(error.filename or folder).name}: {error.strerror}"
@@ -70,13 +91,18 @@ def intact_checkpoints(run: Path) -> Iterator[Path]:
             yield path
 
 
+def checksums(paths: Iterable[Path]) -> dict[str, str]:
+    with ThreadPoolExecutor() as threads:
+        return dict(threads.map(lambda path: (path.name, _checksum(path)), paths))
+
+
 def pack(value: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
     """`value` as JSON. Its tensors go to `tensors`, named by their paths, and other types that JSON lacks get a tag."""
 
     def inner(item: Any, key: object) -> Any:
         return pack(item, tensors, f"{path}/{key}" if path else str(key))
 
-    if type(value).__name__ == "OptimState8bit":  # torchao's, which quantising again would change
+    if _is_8bit(value):  # which quantising again would change
         return {"$8bit": {name: inner(getattr(value, name), name) for name in ("codes", "scale", "qmap", "signed")}}
     if type(value) in (Tensor, nn.Parameter):
         # safetensors refuses tensors that share memory, as two references to a hook's tensor or a rate would.
@@ -98,6 +124,37 @@ def pack(value: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
         f"A checkpoint cannot hold {path}, of type {type(value).__name__}. "
         "State must consist of tensors, numbers, text, lists, tuples and dicts."
     )
+
+
+def _write_packed(path: Path, state: dict[str, Any]) -> None:
+    tensors: dict[str, Tensor] = {}
+    write_json(path, pack(state, tensors))
+    write_tensors(path.with_suffix(".safetensors"), tensors)
+
+
+def _recut(wanted: Box, pieces: Mapping[Box, Callable[[], dict[str, Any]]]) -> dict[str, Any]:
+    """Values of the parameter's shape are cut anew. Others, such as the count of steps, are alike in all pieces."""
+    if wanted in pieces:
+        return pieces[wanted]()
+    states = {box: pieces[box]() for box in sources(wanted, list(pieces))}
+    box, first = next(iter(states.items()))
+    shaped = [key for key, value in first.items() if isinstance(value, Tensor) and value.shape == box.shape]
+    return first | {key: _joined(wanted, {box: state[key] for box, state in states.items()}) for key in shaped}
+
+
+def _joined(wanted: Box, pieces: dict[Box, Any]) -> Tensor:
+    joined = assemble(
+        wanted, list(pieces), lambda box: pieces[box].dequantize() if _is_8bit(pieces[box]) else pieces[box]
+    )
+    like = next(filter(_is_8bit, pieces.values()), None)
+    if like is None or wanted.is_empty or joined.numel() % like.block_size:
+        return joined
+    quantised: Tensor = type(like).zeros(joined.shape, like.signed, like.block_size, dtype=torch.float32)
+    return quantised.copy_(joined)
+
+
+def _is_8bit(value: Any) -> bool:
+    return type(value).__name__ == "OptimState8bit"  # torchao's
 
 
 def _unpack(value: Any, files: WeightFiles) -> Any:

@@ -1,5 +1,6 @@
 """A model folder's safetensors files, read one tensor at a time and written one shard at a time."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,34 +10,45 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from tunekit import world
+from tunekit.checkpoint.pieces import Box, assemble
 from tunekit.errors import UserError
 from tunekit.text import read_json, write_json
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_STARTS = "tunekit.starts"
 SHARD_BYTES = 500_000_000
 
 
 class WeightFiles:
-    """Opening reads only the files' headers."""
+    """Opening reads only the files' headers. A file from `write_pieces` says where its tensors lie in whole ones."""
 
     def __init__(self, folder: Path, names: Sequence[str] | None = None) -> None:
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._files: dict[str, Path] = {}
+        self._files: dict[str, dict[Box, Path]] = {}
         for path in (folder / name for name in names or _listed(folder)):
             with _opened(path) as file:
+                starts = json.loads((file.metadata() or {}).get(_STARTS, "{}"))
                 for key in file.keys():  # noqa: SIM118
-                    if self._files.setdefault(key, path) != path:
-                        raise UserError(f"{key} is in both {self._files[key]} and {path}. Keep one set of weights.")
-                    self.shapes[key] = tuple(file.get_slice(key).get_shape())
+                    shape, known = file.get_slice(key).get_shape(), self._files.setdefault(key, {})
+                    if known and key not in starts and (other := next(iter(known.values()))) != path:
+                        raise UserError(f"{key} is in both {other} and {path}. Keep one set of weights.")
+                    known[Box.at(starts[key], shape) if key in starts else Box.whole(shape)] = path
+        self.shapes = {key: Box.around(boxes).shape for key, boxes in self._files.items()}
 
-    def read(self, key: str) -> Tensor:
-        with _opened(self._files[key]) as file:
-            tensor: Tensor = file.get_tensor(key)
-        return tensor
+    def read(self, key: str, box: Box | None = None) -> Tensor:
+        def piece(stored: Box) -> Tensor:
+            with _opened(self._files[key][stored]) as file:
+                tensor: Tensor = file.get_tensor(key)
+            return tensor
+
+        return assemble(box or Box.whole(self.shapes[key]), list(self._files[key]), piece)
 
     def read_rows(self, key: str, start: int, stop: int) -> Tensor:
-        with _opened(self._files[key], backend="mmap") as file:
+        path, *others = self._files[key].values()
+        if others:
+            return self.read(key, Box((start, 0), (stop, self.shapes[key][1])))
+        with _opened(path, backend="mmap") as file:
             rows: Tensor = file.get_slice(key)[start:stop].clone()
         return rows
 
@@ -60,9 +72,17 @@ def write_weights(folder: Path, sizes: Mapping[str, int], make: Callable[[str], 
         write_json(folder / _INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map})
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+def write_pieces(folder: Path, tensors: Mapping[str, Tensor], boxes: Mapping[str, Box]) -> Path:
+    """One process's part of the weights."""
+    path = folder / f"weights-{world.rank() + 1:05}-of-{world.size():05}.safetensors"
+    write_tensors(path, tensors, {_STARTS: json.dumps({key: boxes[key].start for key in tensors})})
+    return path
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
     try:
-        save_file({key: value.detach().cpu().contiguous() for key, value in tensors.items()}, path, {"format": "pt"})
+        on_cpu = {key: value.detach().cpu().contiguous() for key, value in tensors.items()}
+        save_file(on_cpu, path, {"format": "pt", **(metadata or {})})
     except SafetensorError as error:
         raise OSError(str(error)) from error
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private, whatever the umask
@@ -75,6 +95,9 @@ def _listed(folder: Path) -> list[str]:
         return sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
     if names := sorted(path.name for path in folder.glob("model-*.safetensors")):
         return names
+    if piece := next(folder.glob("weights-*-of-*.safetensors"), None):  # by their count, so that a missing one shows
+        count = int(piece.stem.rpartition("-")[2])
+        return [f"weights-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
     raise UserError(
         f"{folder} has no {_SINGLE} or {_INDEX}. tunekit reads weights only as safetensors; "
         "transformers' save_pretrained converts other formats."

@@ -9,7 +9,7 @@ from tunekit.data.examples import Examples
 from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.evaluation.metrics import metric_name
 from tunekit.generation import Sampling
-from tunekit.generation.generator import Generator
+from tunekit.generation.generator import Generator, Reply
 
 
 class Questions:
@@ -29,13 +29,12 @@ class Questions:
             self._expected.append(tokens[start : len(tokens) - (tokens[-1] in tokenizer.stop_ids)])
             self._rows.append(examples[number].row)
 
-    def ask(self, generator: Generator, metrics: Sequence[Any], limit: int | None = None) -> list[dict[str, Any]]:
-        """Each greedy reply, whether the model ended it, and its scores.
-
-        A reply is cut at twice the longest expected one, and at `limit` tokens.
-        """
+    def ask(self, generator: Generator, limit: int | None = None) -> list[Reply]:
+        """Each greedy reply, cut at twice the longest expected one and at `limit` tokens."""
         enough = 2 * max(map(len, self._expected), default=0) + 8
-        replies = generator.continue_ids(self.prompts, Sampling(max_new_tokens=min(enough, limit or enough)))
+        return list(generator.continue_ids(self.prompts, Sampling(max_new_tokens=min(enough, limit or enough))))
+
+    def score(self, replies: Sequence[Reply], metrics: Sequence[Any]) -> list[dict[str, Any]]:
         return [
             {
                 "text": reply.text,

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import psutil
+
 from tunekit.adapters.swap import adapters
 from tunekit.errors import UserError
 from tunekit.export.base import RECORD, Format, refuse_unless_free
-from tunekit.generation.loading import Trained
-from tunekit.terminal import warn
+from tunekit.generation.loading import Trained, describe_trained
+from tunekit.modules.backend import dtype_name
+from tunekit.terminal import gigabytes, warn
 
 if TYPE_CHECKING:
     from tunekit.training import Trainer
@@ -39,6 +43,13 @@ class Export:
                 raise UserError(f"{folder} would overlap another output of this run. Set {setting} to another folder.")
             taken.append(folder.resolve())
             step.check(_trained(trainer))
+        if self._steps and trainer.engine.chosen.split:
+            size = sum(each.numel() for each in trainer.model.parameters()) * trainer.engine.backend.weights.itemsize
+            if size > psutil.virtual_memory().available:
+                raise UserError(
+                    f"Exporting loads the whole model, {gigabytes(size)}, which this machine's memory cannot hold. "
+                    "Set export=[], and run `tunekit export` on a larger one."
+                )
 
     def check(self, trainer: Trainer) -> None:
         self.check_needs(trainer)
@@ -48,12 +59,12 @@ class Export:
 
     def on_end(self, trainer: Trainer) -> None:
         """One step's failure does not cost the others."""
-        failures = 0
+        failures, trained = 0, _reloaded(trainer) if self._steps and trainer.engine.chosen.split else _trained(trainer)
         for number, step in enumerate(self._steps):
             try:
                 _refuse_if_foreign(folder := _folder(step, trainer), f"export.{number}.output_dir", trainer)
                 _set_aside_if_edited(folder)
-                step.export(_trained(trainer), folder, trainer.folder.sign)
+                step.export(trained, folder, trainer.folder.sign)
             except UserError as error:
                 failures += 1
                 warn(str(error))
@@ -68,6 +79,17 @@ def _trained(trainer: Trainer) -> Trained:
     engine, folder, checkpointer = trainer.engine, trainer.folder, trainer.checkpointer
     adapter = (checkpointer.output_dir or folder.path) / "adapter" if adapters(engine.model) else None
     return Trained(engine.model, engine.backend, trainer.tokenizer, checkpointer, folder.settings, adapter)
+
+
+def _reloaded(trainer: Trainer) -> Trained:
+    """A split model as it was saved, whole on the leader's CPU."""
+    root = trainer.checkpointer.output_dir or trainer.folder.path
+    saved = root / ("adapter" if adapters(trainer.model) else "model")
+    trained = describe_trained(saved, None, "cpu", dtype_name(trainer.engine.backend.weights))
+    trained.load()
+    return replace(
+        trained, tokenizer=trainer.tokenizer, checkpointer=trainer.checkpointer, settings=trainer.folder.settings
+    )
 
 
 def _folder(step: Format, trainer: Trainer) -> Path:

@@ -113,7 +113,7 @@ def _log_probs(trained: Trained, prompt: list[int], reply: list[int]) -> Tensor:
     sequence = TokenSequence(np.array(prompt + reply), np.arange(len(prompt + reply)) >= len(prompt))
     batch = build_batch([Example([sequence])], multiple=backend.multiple)
     attend = tree_attention(batch.subtree_end, backend)
-    with adapters_fixed(trained.model):
+    with adapters_fixed(trained.model.parts):
         scores: Tensor = trained.model.eval()(batch.to(backend.device), attend, _log_softmax, backend, "none")
     return scores.cpu()
 

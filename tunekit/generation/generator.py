@@ -1,6 +1,6 @@
 """Continues prompts with a loaded model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -31,7 +31,16 @@ class Reply(NamedTuple):
 class Generator:
     """Made by `load_generator`. `system` is the system prompt of chats that have none."""
 
-    def __init__(self, model: Decoder, backend: Backend, tokenizer: ChatTokenizer, system: str | None = None) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        backend: Backend,
+        tokenizer: ChatTokenizer,
+        system: str | None = None,
+        *,
+        _forward: Callable[..., Tensor] | None = None,  # in place of the model's own, where that is split
+    ) -> None:
+        self._forward = _forward or model
         self._model, self._tokenizer, self.system = model, tokenizer, system
         self._backend = replace(backend, flex=False, compile=False, offload=False)  # a prompt is not worth compiling
         self._stops = set(tokenizer.stop_ids)
@@ -100,9 +109,9 @@ class Generator:
             torch.tensor(list(map(len, prompts)), device=device),
         )
         running = set(range(len(prompts)))
-        with adapters_fixed(model):
+        with adapters_fixed(model.parts):
             for count in range(min(sampling.max_new_tokens, max(1, model.spec.context - max(map(len, prompts))))):
-                tokens = sampling.pick(model(batch, attend, _logits, backend, "none"), random)
+                tokens = sampling.pick(self._forward(batch, attend, _logits, backend, "none"), random)
                 yield (picked := tokens.tolist())
                 if not (running := {row for row in running if picked[row] not in self._stops}):
                     return

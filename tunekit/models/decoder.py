@@ -1,7 +1,7 @@
 """The decoder. Its parameters have Hugging Face's names, so checkpoints need no key map."""
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Collection
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from tunekit.modules.head import Score, score_in_chunks
 from tunekit.modules.linear import Linear
 from tunekit.modules.mlp import MLP
 from tunekit.modules.norm import RMSNorm
+from tunekit.modules.peers import Peers
 from tunekit.modules.rope import rotate
 from tunekit.modules.saving import LeanSaving
 from tunekit.plan import Recompute
@@ -29,6 +30,8 @@ class Context(NamedTuple):
     sin: Tensor
     dtype: torch.dtype
     recompute: Recompute
+    compile: bool = False
+    peers: Peers = Peers()
 
     def run(self, part: Recompute, function: Callable[..., Tensor], *args: Any) -> Tensor:
         """Call `function`; if it is the part to recompute, keep only its inputs for the backward pass."""
@@ -69,9 +72,12 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, context: Context, keep: Tensor | None) -> Tensor:
         """`x` is the fp32 residual stream. With `keep`, only those rows are finished and returned."""
-        x = _rows(x, keep) + context.run("attention", self._attend, x, context, keep)
-        output: Tensor = x + self.mlp(self.post_attention_layernorm(x, context.dtype))
-        return output
+        # Hooks on the layer, which gather its shards, stay outside of what is compiled and recomputed.
+        return context.run("layer", _compiled() if context.compile else Layer.compute, self, x, context, keep)
+
+    def compute(self, x: Tensor, context: Context, keep: Tensor | None) -> Tensor:
+        x = _rows(x, keep) + context.peers.sum(context.run("attention", self._attend, x, context, keep))
+        return x + context.peers.sum(self.mlp(self.post_attention_layernorm(x, context.dtype)))
 
     def _attend(self, x: Tensor, context: Context, keep: Tensor | None) -> Tensor:
         output: Tensor = self.self_attn(self.input_layernorm(x, context.dtype), context, keep)
@@ -87,12 +93,21 @@ class Body(nn.Module):
 
 
 class Decoder(nn.Module):
+    """A pipeline's process runs only the layers of its `stage`. What it does not read stays on the meta device."""
+
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.spec = spec
         self.model = Body(spec)
         self.lm_head = Linear(spec.width, spec.vocab_size, bias=False)
         self.tie_head()
+        self.stage: Collection[int] = range(spec.layers)
+        self.peers = Peers()
+
+    @property
+    def parts(self) -> list[nn.Module]:
+        """The modules with linear layers that a pass calls."""
+        return [*self.model.layers.values(), self.lm_head]
 
     @property
     def quantised(self) -> bool:
@@ -102,31 +117,41 @@ class Decoder(nn.Module):
         if self.spec.tied:
             self.lm_head.weight = self.model.embed_tokens.weight
 
-    def forward(self, batch: Batch, attend: Attend, score: Score, backend: Backend, recompute: Recompute) -> Tensor:
-        """The scores of the batch's targets."""
+    def reads(self, name: str, stage: Collection[int]) -> bool:
+        """Whether a stage needs the parameter or the module of that name."""
+        if name.startswith("model.layers."):
+            return int(name.split(".")[2]) in stage
+        ends = self.spec.layers - 1 in stage
+        return 0 in stage or (ends and self.spec.tied) if name.startswith("model.embed_tokens") else ends
+
+    def forward(
+        self,
+        batch: Batch,
+        attend: Attend,
+        score: Score,
+        backend: Backend,
+        recompute: Recompute,
+        x: Tensor | None = None,
+    ) -> Tensor:
+        """The scores of the batch's targets. Between two stages, the residual stream `x` is returned and given."""
         cos, sin = self.spec.rope.angles(batch.positions, self.spec.head_size)
-        context = Context(attend, cos, sin, backend.compute, recompute)
-        x = self.model.embed_tokens(batch.tokens).float()
-        *earlier, last = self.model.layers.values()
-        call = _compiled_call() if backend.compile else _call
+        context = Context(attend, cos, sin, backend.compute, recompute, backend.compile, self.peers)
+        stream: Tensor = self.model.embed_tokens(batch.tokens).float() if x is None else x
+        last = self.spec.layers - 1
         with LeanSaving(backend):
-            for layer in earlier:
-                x = context.run("layer", call, layer, x, context, None)
-            x = context.run("layer", call, last, x, context, batch.head_select)  # nothing later needs the other rows
-        hidden = self.model.norm(x, backend.compute)
-        scores = score_in_chunks(self.lm_head, hidden, batch.head_targets, score, backend)
+            for index in self.stage:  # after the last layer, nothing needs the other rows
+                stream = self.model.layers[str(index)](stream, context, batch.head_select if index == last else None)
+        if last not in self.stage:
+            return stream
+        head = partial(score_in_chunks, self.lm_head, score=score, backend=backend)
+        scores = self.peers.by_rows(head, self.model.norm(stream, backend.compute), batch.head_targets)
         return _rows(scores, batch.head_index)
 
 
-def _call(layer: Layer, x: Tensor, context: Context, keep: Tensor | None) -> Tensor:
-    output: Tensor = layer(x, context, keep)
-    return output
-
-
 @cache
-def _compiled_call() -> Callable[..., Tensor]:
+def _compiled() -> Callable[..., Tensor]:
     """All layers share one compiled function, so depth adds no compile time."""
-    return torch.compile(_call)
+    return torch.compile(Layer.compute)
 
 
 def _rows(x: Tensor, index: Tensor | None) -> Tensor:

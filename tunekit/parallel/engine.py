@@ -1,8 +1,11 @@
 """Runs this process's share of a step forward and backward, and sums the result with the other processes'."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,15 +18,24 @@ from tunekit.data import Loader
 from tunekit.errors import UserError
 from tunekit.losses import Objective
 from tunekit.models.decoder import Decoder
-from tunekit.modules.attention import tree_attention
-from tunekit.modules.backend import absence, choose_backend, dtype_name
+from tunekit.modules.attention import Attend, tree_attention
+from tunekit.modules.backend import Backend, absence, choose_backend, dtype_name
+from tunekit.modules.head import Score
+from tunekit.parallel.layouts import Layout, allowed_layouts, check_processes
 from tunekit.parallel.loss_scale import LossScale
-from tunekit.parallel.memory import ADAM_STATE, is_out_of_memory, release_freed_memory, reuse_freed_memory
-from tunekit.parallel.microbatches import cut
+from tunekit.parallel.memory import (
+    ADAM_STATE,
+    available_memory,
+    is_out_of_memory,
+    release_freed_memory,
+    reuse_freed_memory,
+)
+from tunekit.parallel.microbatches import cut, cut_in_step
+from tunekit.parallel.placement import Placement
 from tunekit.parallel.planning import Chosen, choose_plan
-from tunekit.parallel.replicas import connect, deal, on_own_device, sum_gradients
-from tunekit.parallel.startup import working_backend
-from tunekit.plan import Plan
+from tunekit.parallel.replicas import connect, deal, on_own_device
+from tunekit.parallel.startup import agreed, needs_trial, working_backend
+from tunekit.plan import Plan, Recompute
 from tunekit.terminal import note, warn
 
 _SAMPLED_STEPS = 4
@@ -52,7 +64,8 @@ class Engine:
             choose_backend(device, dtype, compile=compile, offload=enable_activation_offloading)
         )
         self.plan = plan or Plan()
-        self.plan = replace(self.plan, replicate=self.plan.replicate or world.size())
+        self.placement = Placement(model, Layout(), self.backend)  # until the model loads
+        self.available_memory: int | None = None  # to plan for, in place of the device's
         self.loss_scale = LossScale()
         if self.plan.recompute is None and enable_activation_checkpointing is not None:
             self.plan = replace(self.plan, recompute="layer" if enable_activation_checkpointing else "none")
@@ -64,39 +77,67 @@ class Engine:
             note("Prefix sharing is off, because with dropout each sequence draws its own noise.")
             self.plan = replace(self.plan, share_prefixes=False)
 
-    def choose_plan(self, data: Loader, state_bytes: float = ADAM_STATE) -> None:
-        """`state_bytes` is what the optimizer keeps for each trained value."""
+    def choose_plan(
+        self,
+        data: Loader,
+        state_bytes: float = ADAM_STATE,
+        *,
+        elementwise: bool = True,
+        earlier: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`state_bytes` is what the optimizer keeps for each trained value, and `elementwise` that it may get pieces.
+
+        An `earlier` choice stands if its layout is still allowed. Every process must call this.
+        """
+        plan, device = self.plan, self.backend.device
+        layouts = allowed_layouts(plan, self.model, elementwise=elementwise, may_offload=device.type == "cuda")
+        if earlier and Layout.of(earlier) in layouts:
+            plan, layouts = replace(plan, **earlier), [Layout.of(earlier)]
         entries = data.dataset.entries
         # With sharing inside an example, either of these two may be the largest.
         largest = (data.dataset[int(entries[key].argmax())] for key in ("tokens", "longest"))
         longest = max(map(self._size, largest))
-        shares = [share for step in islice(data, _SAMPLED_STEPS) for share in self._shares(step) if share]
-        self.chosen = choose_plan(self.plan, self.model, self.backend, shares, longest, state_bytes)
+        dealt = (deal(step, layouts[0].shares, plan.share_prefixes) for step in islice(data, _SAMPLED_STEPS))
+        shares = [share for step in dealt for share in step if share]
+        free = world.gathered(self.available_memory or available_memory(device))
+        available = min(filter(None, free), default=None)
+        chosen = choose_plan(plan, layouts, self.model, self.backend, shares, longest, state_bytes, available)
+        self.chosen = world.gathered(chosen)[0]
 
     def check_devices(self) -> None:
         """A plan may be described for another machine, but it cannot run there."""
         if reason := absence(self.backend.device):
             raise UserError(reason)
-        if (replicas := self.plan.replicate) != (size := world.size()):
-            raise UserError(
-                f"plan.replicate={replicas}, but the run has {size} process{'es' * (size > 1)}. Remove that key, or "
-                f"put --nproc-per-node {replicas} before the recipe."
-            )
-        if size > 1:
+        check_processes(self.plan, world.size())
+        if self.plan.offload and self.backend.device.type == "mps":
+            raise UserError("plan.offload saves nothing on mps, whose memory is the host's. Remove it.")
+        if world.size() > 1:
             connect(self.backend.device)
 
     def load(self, checkpointer: HFCheckpointer, seed: int) -> None:
-        """Move the model from the meta device to the real one."""
-        if self.backend.device.type == "cuda" and self.backend.device.index is not None:
-            torch.cuda.set_device(self.backend.device)
+        """Move this process's part of the model from the meta device to the real one."""
+        if self.backend.device.type == "cuda":
+            torch.cuda.set_device(self.backend.device.index or 0)
+        load = partial(checkpointer.load, device=self.backend.device, dtype=self.backend.weights, seed=seed)
         try:
-            checkpointer.load(self.model, self.backend.device, self.backend.weights, seed)
+            if self.chosen.split and needs_trial(self.backend):  # on two whole layers, so that a failure blocks no one
+                sample = copy.deepcopy(self.model)
+                sample.stage = sorted({0, sample.spec.layers - 1})
+                load(sample, fingerprint=False)
+                self.backend = agreed(working_backend(sample, self.backend, self.chosen.recompute))
+                del sample
+            self.placement = Placement(self.model, self.chosen, self.backend)
+            load(self.model, place=self.placement.place)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             fix = "Use" if self.model.quantised else "Train LoRA with model.quantize_base=true, or use"
-            raise UserError(f"The weights alone do not fit on {self.backend.device}. {fix} a smaller model.") from error
-        self.backend = working_backend(self.model, self.backend, self.chosen.recompute)
+            raise UserError(
+                f"The weights alone do not fit on {self.backend.device}. {fix} more devices or a smaller model."
+            ) from error
+        self.placement.survey()
+        if not self.chosen.split:
+            self.backend = working_backend(self.model, self.backend, self.chosen.recompute)
         if self.backend.device.type == "cpu":
             release_freed_memory()
             reuse_freed_memory()
@@ -105,30 +146,46 @@ class Engine:
         """Lay a step out and start its copy to the device. Called ahead of `run`, that overlaps the step before."""
         key = examples, self.chosen, self.backend
         if self._ahead is None or self._ahead[0][0] is not examples or self._ahead[0][1:] != key[1:]:
-            share, own = self.chosen.share_prefixes, self._shares(examples)[world.rank()]
-            groups = (each.examples for each in cut(own, self.chosen.microbatch_tokens, share))
-            batches = (build_batch(group, share_prefixes=share, multiple=self.backend.multiple) for group in groups)
+            share, multiple = self.chosen.share_prefixes, self.backend.multiple
+            groups = self._microbatches(examples)
+            batches = (build_batch(group, share_prefixes=share, multiple=multiple) for group in groups)
             self._ahead = key, [(batch.to(self.backend.device), batch.subtree_end) for batch in batches]
         return self._ahead[1]
 
     def run(self, examples: Sequence[Example], objective: Objective, count: float) -> tuple[dict[str, Tensor], int]:
         """The objective's sums, each divided by `count`, and the number of tokens computed.
 
-        With gradients enabled, this leaves the loss's gradient in the model. A step that runs out of memory is
-        tried again with a smaller plan. Every process must call this, with the same examples.
+        With gradients enabled, this leaves the loss's gradient in `placement.trained`. A step that runs out of memory
+        is tried again with a smaller plan, unless the model is split. Every process calls this, with the same examples.
         """
-        sums, computed = self._run_share(examples, objective, count)
-        if world.size() == 1:
-            return sums, computed
-        if torch.is_grad_enabled():
-            sum_gradients(self.model.parameters())
-        parts = world.gathered(({name: float(value) for name, value in sums.items()}, computed))
-        names = dict.fromkeys(name for each, _ in parts for name in each)
-        totals = {name: torch.tensor(sum(each.get(name, 0) for each, _ in parts)) for name in names}
-        return totals, sum(tokens for _, tokens in parts)
+        placement = self.placement
+        while True:
+            totals, computed = _over_processes(*self._run_share(examples, objective, count), self.chosen)
+            if torch.is_grad_enabled():
+                placement.sum_gradients()
+            if not (self._scales_loss and totals) or self.loss_scale.accept(
+                totals["loss"], placement.gradient_norm(), placement.trained.values()
+            ):
+                return totals, computed
 
-    def _shares(self, examples: Sequence[Example]) -> list[Sequence[Example]]:
-        return deal(examples, self.plan.replicate or 1, self.plan.share_prefixes)
+    def infer(self, batch: Batch, attend: Attend, score: Score, backend: Backend, recompute: Recompute) -> Tensor:
+        """The model's scores, without gradients. Every process of a split model calls this, and gets the leader's."""
+        forward = partial(self.model, batch, attend, score, backend, recompute)
+        pipeline = self.placement.pipeline
+        scores: Tensor = pipeline.relay(forward, len(batch.tokens)) if pipeline else forward()
+        if self.chosen.split:
+            shape = world.gathered(scores.shape)[0]
+            scores = scores.contiguous() if world.is_leader() else scores.new_empty(shape)
+            torch.distributed.broadcast(scores, 0)
+        return scores
+
+    def _microbatches(self, examples: Sequence[Example]) -> list[list[Example]]:
+        chosen, own = self.chosen, self.placement.share
+        shares = deal(examples, chosen.shares, chosen.share_prefixes)
+        if not chosen.sharded:
+            return [each.examples for each in cut(shares[own], chosen.microbatch_tokens, chosen.share_prefixes)]
+        together = shares[own - own % chosen.shard :][: chosen.shard]
+        return cut_in_step(together, own % chosen.shard, chosen.microbatch_tokens, chosen.share_prefixes)
 
     def _run_share(
         self, examples: Sequence[Example], objective: Objective, count: float
@@ -140,36 +197,49 @@ class Engine:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
+                if self.chosen.split:  # the other processes are in the middle of this step
+                    raise UserError(
+                        f"Out of memory on {self.backend.device} with plan.microbatch_tokens="
+                        f"{self.chosen.microbatch_tokens} and plan.recompute={self.chosen.recompute}. Lower the first, "
+                        "set plan.recompute=layer or plan.shard_stage=3, or let `tunekit autotune` find what fits."
+                    ) from error
             self._shrink([batch for batch, _ in microbatches])  # outside the handler, which holds the step's tensors
 
     def _run(self, microbatches: list[Prepared], objective: Objective, count: float) -> dict[str, Tensor]:
-        with adapters_fixed(self.model):
-            while True:
-                if torch.is_grad_enabled():
-                    self.model.zero_grad()
-                totals: dict[str, Tensor] = {}
-                for batch, subtree_end in microbatches:
-                    for name, value in self._pass(batch, subtree_end, objective, count).items():
-                        totals[name] = totals.get(name, 0) + value
-                if not (self._scales_loss and totals) or self.loss_scale.accept(
-                    totals["loss"], self.model.parameters()
-                ):
-                    return totals
+        totals: dict[str, Tensor] = {}
+        placement, trains = self.placement, torch.is_grad_enabled()
+        # FSDP2 averages the shards' gradients, and each tensor peer takes an equal part of the loss.
+        divisor = count * self.chosen.tensor / self.chosen.shard / (self.loss_scale.value if self._scales_loss else 1)
+
+        def forward(number: int, stream: Tensor | None) -> Tensor:
+            batch, subtree_end = microbatches[number]
+            attend = tree_attention(subtree_end, self.backend)
+            output: Tensor = self.model(batch, attend, objective.score, self.backend, self.chosen.recompute, stream)
+            if self.model.reads("lm_head", self.model.stage):
+                sums = _sums(objective, output, batch)
+                for name, value in sums.items():
+                    totals[name] = totals.get(name, 0) + torch.as_tensor(value).detach() / count
+                output = sums["loss"] / divisor
+            if trains and (shards := placement.shards):
+                output.register_hook(lambda _: shards.before_backward(last=number == len(microbatches) - 1))
+            return output
+
+        if trains:
+            placement.zero_gradients()
+        with placement.computing(), adapters_fixed(self.model.parts):
+            if placement.pipeline:
+                placement.pipeline.run(forward, [len(batch.tokens) for batch, _ in microbatches])
+                return totals
+            for number in range(len(microbatches)):
+                loss = forward(number, None)
+                if trains:
+                    loss.backward()
+                del loss  # and its graph, before the next one is built
+        return totals
 
     @property
     def _scales_loss(self) -> bool:
         return self.backend.compute == torch.float16 and torch.is_grad_enabled()
-
-    def _pass(self, batch: Batch, subtree_end: Tensor, objective: Objective, count: float) -> dict[str, Tensor]:
-        """A function of its own, so that the graph is gone before the next one is built."""
-        attend = tree_attention(subtree_end, self.backend)
-        result = objective.loss(self.model(batch, attend, objective.score, self.backend, self.chosen.recompute), batch)
-        sums = result if isinstance(result, Mapping) else {"loss": result}
-        if not isinstance(sums.get("loss"), Tensor) or sums["loss"].ndim:
-            raise UserError(f"{type(objective).__name__}.loss must return one sum, or a mapping with it as 'loss'.")
-        if torch.is_grad_enabled():
-            (sums["loss"] / (count / self.loss_scale.value if self._scales_loss else count)).backward()
-        return {name: torch.as_tensor(value).detach() / count for name, value in sums.items()}
 
     def _size(self, example: Example) -> int:
         return tree_size(example.sequences) if self.plan.share_prefixes else example.token_count
@@ -189,3 +259,21 @@ class Engine:
             f"Out of memory. The step runs again with plan.microbatch_tokens={smaller.microbatch_tokens} "
             f"and plan.recompute={smaller.recompute}, which give the same result."
         )
+
+
+def _sums(objective: Objective, scores: Tensor, batch: Batch) -> Mapping[str, Tensor]:
+    result = objective.loss(scores, batch) if batch.examples else scores.sum()  # filler has no scores
+    sums = result if isinstance(result, Mapping) else {"loss": result}
+    if not isinstance(sums.get("loss"), Tensor) or sums["loss"].ndim:
+        raise UserError(f"{type(objective).__name__}.loss must return one sum, or a mapping with it as 'loss'.")
+    return sums
+
+
+def _over_processes(sums: dict[str, Tensor], computed: int, layout: Layout) -> tuple[dict[str, Tensor], int]:
+    if world.size() == 1:
+        return sums, computed
+    parts = world.gathered(({name: float(value) for name, value in sums.items()}, computed))
+    parts = parts[:: layout.tensor][: layout.shares]  # one peer of each share's last stage
+    names = dict.fromkeys(name for each, _ in parts for name in each)
+    totals = {name: torch.tensor(sum(each.get(name, 0) for each, _ in parts)) for name in names}
+    return totals, sum(tokens for _, tokens in parts)

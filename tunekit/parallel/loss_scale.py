@@ -16,11 +16,10 @@ class LossScale:
     value: float = 2.0**16
     calm_steps: int = 0
 
-    def accept(self, loss: Tensor, parameters: Iterable[nn.Parameter]) -> bool:
+    def accept(self, loss: Tensor, norm: Tensor, parameters: Iterable[nn.Parameter]) -> bool:
         """Unscale the gradients; or, if a lower scale may cure them, lower it and return False."""
         gradients = [each.grad for each in parameters if each.grad is not None]
-        overflowed = not torch.nn.utils.get_total_norm(gradients, torch.inf).isfinite()
-        if overflowed and self.value > 1 and loss.isfinite():
+        if not norm.isfinite() and self.value > 1 and loss.isfinite():
             self.value, self.calm_steps = self.value / 2, 0
             return False
         torch._foreach_div_(gradients, self.value)

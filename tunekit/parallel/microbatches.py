@@ -49,3 +49,19 @@ def cut(examples: Sequence[Example], budget: int, share_prefixes: bool) -> list[
         microbatches.append(Microbatch(list(examples[start:stop]), int(running[stop] - running[start] + shared[start])))
         stop = start
     return microbatches[::-1]
+
+
+def cut_in_step(
+    shares: Sequence[Sequence[Example]], own: int, budget: int, share_prefixes: bool
+) -> list[list[Example]]:
+    """The micro-batches of one of several shares that must all run equally many. An empty one stands for filler.
+
+    Those processes wait for each other in every pass, so a share that needs fewer is cut finer.
+    """
+    cuts = [cut(share, budget, share_prefixes) for share in shares]
+    count, chosen = max(1, *map(len, cuts)), cuts[own]
+    if 0 < len(chosen) < count:
+        even = sum(each.tokens for each in chosen) / count
+        finer = (cut(shares[own], min(budget, round(even * slack) + 1), share_prefixes) for slack in (1.05, 1.2, 1.5))
+        chosen = next((each for each in finer if len(each) <= count), chosen)
+    return [each.examples for each in chosen] + [[] for _ in range(count - len(chosen))]

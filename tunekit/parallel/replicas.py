@@ -1,12 +1,13 @@
-"""Plain data parallelism: each process holds the whole model, and computes a share of every step.
+"""Data parallelism: the rows of a step are dealt into shares, and the shares' gradients are summed.
 
-Gradients are summed once, after a process's last micro-batch. So the processes need not agree on how they cut their
-shares, and one of them can run its share again after it ran out of memory or overflowed fp16.
+Replicas sum once, after their last micro-batch. So they need not agree on how they cut their shares, and one that
+holds the whole model can run its share again after it ran out of memory.
 """
 
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,11 +32,11 @@ def on_own_device(backend: Backend) -> Backend:
     return replace(backend, device=torch.device("cuda", world.local_rank()))
 
 
-def connect(device: torch.device) -> None:
+def connect(device: torch.device, group: Any = None) -> None:
     """NCCL takes its memory at its first message, which must not come when the device is fullest."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    distributed.all_reduce(torch.zeros(1, device=device))
+    distributed.all_reduce(torch.zeros(1, device=device), group=group)
 
 
 def deal(examples: Sequence[Example], replicas: int, share_prefixes: bool) -> list[Sequence[Example]]:
@@ -59,13 +60,13 @@ def deal(examples: Sequence[Example], replicas: int, share_prefixes: bool) -> li
     return min(in_runs, list(by_length), key=lambda shares: max(_tokens(each, share_prefixes) for each in shares))
 
 
-def sum_gradients(parameters: Iterable[nn.Parameter]) -> None:
+def sum_gradients(parameters: Iterable[nn.Parameter], group: Any) -> None:
     gradients = []
     for parameter in (each for each in parameters if each.requires_grad):
         parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.contiguous()
         gradients.append(parameter.grad.view(-1))
     for bucket in _buckets(gradients):
-        distributed.all_reduce(flat := torch.cat(bucket) if len(bucket) > 1 else bucket[0])
+        distributed.all_reduce(flat := torch.cat(bucket) if len(bucket) > 1 else bucket[0], group=group)
         if len(bucket) > 1:
             torch._foreach_copy_(bucket, list(flat.split([len(each) for each in bucket])))
 

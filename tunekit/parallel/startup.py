@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tunekit import world
 from tunekit.adapters.swap import adapters
 from tunekit.batch import Example, TokenSequence, build_batch
 from tunekit.models.decoder import Decoder
@@ -24,7 +25,7 @@ _TOLERANCE = {torch.float32: 0.05, torch.bfloat16: 0.3, torch.float16: 0.3}
 def working_backend(model: Decoder, wanted: Backend, recompute: Recompute = "none") -> Backend:
     """`wanted`, less whatever fails or disagrees with plain fp32 products."""
     portable = replace(wanted, compute=torch.float32, flex=False, compile=False, offload=False)
-    if wanted.device.type == "cpu" and not (wanted.compile or wanted.flex):
+    if not needs_trial(wanted):
         return wanted
     expected = None
     for backend, dropped in _simpler_and_simpler(wanted):
@@ -41,6 +42,18 @@ def working_backend(model: Decoder, wanted: Backend, recompute: Recompute = "non
             reason = f"failed ({type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]})"
         warn(f"A trial batch on {backend.device} {reason}. Going on without {dropped}.")
     return portable
+
+
+def needs_trial(backend: Backend) -> bool:
+    return backend.device.type != "cpu" or backend.compile or backend.flex
+
+
+def agreed(backend: Backend) -> Backend:
+    """What works in every process. Those of a split model exchange tensors, whose shapes and formats follow from it."""
+    each = world.gathered(backend)
+    compute = torch.float32 if any(one.compute != backend.compute for one in each) else backend.compute
+    flags = {name: all(getattr(one, name) for one in each) for name in ("flex", "compile", "offload")}
+    return replace(backend, compute=compute, **flags)  # type: ignore[arg-type]
 
 
 def _simpler_and_simpler(backend: Backend) -> Iterator[tuple[Backend, str]]:
@@ -71,6 +84,7 @@ def _probe(model: Decoder, backend: Backend, recompute: Recompute) -> list[Tenso
     watched = [layer.lora_B for layer in adapters(model).values()] or [
         each for each in model.parameters() if each.requires_grad and each.ndim == 1
     ]
+    watched = [each for each in watched if not each.is_meta]
     try:
         model.eval()  # no dropout
         for part, with_gradients in ((examples, True), (examples[:1], True), (examples[:1], False)):

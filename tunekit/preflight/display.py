@@ -7,6 +7,7 @@ from rich.text import Text
 from tunekit.batch import TokenSequence
 from tunekit.data.examples import Examples
 from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.parallel.layouts import Layout
 from tunekit.preflight.report import Report
 from tunekit.terminal import console, gigabytes, printable, warn
 
@@ -28,11 +29,17 @@ def show_summary(report: Report) -> None:
         "Steps": f"{report.steps:,} of up to {report.global_batch_size:,} rows",
         "Parameters": f"{report.parameters:,}, of which {report.trainable_parameters:,} are trained",
         "Device": f"{report.device}, {report.dtype}{computed}",
-        "Plan": " ".join(f"{name}={str(value).lower()}" for name, value in report.plan.items()),
+        "Plan": " ".join(f"{name}={str(value).lower()}" for name, value in _in_effect(report.plan).items()),
         "Memory": f"about {gigabytes(report.peak_memory_bytes)} at the peak{available}",
     }
     for title, line in lines.items():
         console.print(Text.assemble((f"{title:<12}", "bold"), line))
+
+
+def _in_effect(plan: dict[str, object]) -> dict[str, object]:
+    idle = {name for name, value in vars(Layout()).items() if plan[name] == value}
+    idle = idle - {"shard_stage"} if {"shard", "offload"} - idle else idle | {"shard_stage"}
+    return {name: value for name, value in plan.items() if name not in idle}
 
 
 def show_warnings(report: Report) -> None:

@@ -62,7 +62,7 @@ def examine(trainer: Trainer, *, download: bool) -> Report:
     look_at_weights = download or has_weights(trainer.checkpointer.source)
     if look_at_weights:
         trainer.checkpointer.check(model)
-    available = available_memory(engine.backend.device)
+    available = engine.available_memory or available_memory(engine.backend.device)
     warnings = [
         absence(engine.backend.device),
         *findings.warnings(),
@@ -157,5 +157,5 @@ def _too_big(needed: int, available: int | None) -> str | None:
     return (
         f"The run needs about {gigabytes(needed)} of memory, but {gigabytes(available)} is available. "
         "Lower tokenizer.max_seq_len, set plan.recompute=layer, train LoRA with model.quantize_base=true, "
-        "or use a smaller model."
+        "or use more devices or a smaller model."
     )

@@ -59,22 +59,21 @@ class Checkpoint(Hook):
             self._handlers = {each: signal.signal(each, self._on_signal) for each in wanted}
 
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
-        # A scheduler may warn only one machine, and a hook may stop only one process.
-        signals, stops = zip(*world.gathered((self._signal or 0, trainer.stopping)), strict=True)
-        received, trainer.stopping = max(signals), any(stops)
-        if not world.is_leader():
-            return
         if trainer.step == self._first_step:
             pack(state_of(trainer), {})  # state that cannot be saved shows now, not hours later
         now = time.monotonic()
         self._longest_step, self._last_step = max(self._longest_step, now - self._last_step), now  # hooks included
         out_of_time = self._time_limit is not None and now - self._began + self._longest_step >= self._time_limit
-        leaving = (received or out_of_time) and not trainer.is_last_step
         due = (
             trainer.best_step == trainer.step
             or (self._steps and trainer.step % self._steps == 0)
             or (self._minutes and now - self._last_saved >= 60 * self._minutes)
         )
+        # A scheduler may warn only one machine, and a hook may stop only one process. The leader's clock counts.
+        news = world.gathered((self._signal or 0, trainer.stopping, out_of_time, due))
+        received, trainer.stopping = max(each[0] for each in news), any(each[1] for each in news)
+        out_of_time, due = news[0][2:]
+        leaving = (received or out_of_time) and not trainer.is_last_step
         # A run that is failing must not push its good checkpoints out.
         saved = (leaving or ((due or trainer.is_last_step) and not trainer.skipped)) and self._save(trainer)
         if not saved:  # the best checkpoint is still the one that exists
@@ -106,15 +105,16 @@ class Checkpoint(Hook):
     def _save(self, trainer: Trainer) -> bool:
         run = trainer.folder.path
         self._last_saved = time.monotonic()
-        if not all(each.isfinite().all() for each in trainer.model.parameters() if each.requires_grad):
-            warn(f"No checkpoint is written at step {trainer.step}, because some weights are not finite.")
+        if not all(world.gathered(all(each.isfinite().all() for each in trainer.engine.placement.trained.values()))):
+            if world.is_leader():
+                warn(f"No checkpoint is written at step {trainer.step}, because some weights are not finite.")
             return False
         try:
             save_checkpoint(trainer)
         except OSError as error:
             warn(f"Could not write {checkpoint_path(run, trainer.step)}: {error.strerror or error}. The others stay.")
             return False
-        for step in saved_steps(run)[: -self._keep] if self._keep else []:
+        for step in saved_steps(run)[: -self._keep] if self._keep and world.is_leader() else []:
             if step != trainer.best_step:
                 remove(checkpoint_path(run, step))
         return True

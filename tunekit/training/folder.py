@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import uuid
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -59,6 +60,23 @@ class RunFolder:
             raise UserError(
                 f"{self.path} already holds {', '.join(used)}, which tunekit never overwrites.{resuming} "
                 "For a new run, set output_dir to a new folder, or move that one away."
+            )
+
+    def refuse_unless_shared(self) -> None:
+        """Every process calls this, after the leader has opened the folder."""
+        if world.size() == world.local_size():
+            return
+        mark = self.path / f".shared-{world.gathered(uuid.uuid4().hex)[0]}"
+        if world.is_leader():
+            mark.touch()
+        world.gathered(None)
+        seen = world.gathered(mark.exists())
+        if world.is_leader():
+            mark.unlink()
+        if not all(seen):
+            raise UserError(
+                f"Rank {seen.index(False)} cannot see {self.path}, where each process saves its part of a split model. "
+                "Set output_dir to a folder on a disk that all machines share."
             )
 
     def reserve(self, size: int, where: Path | None = None) -> None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-import xxhash
-
 from tunekit import world
 from tunekit.adapters.swap import adapter_spec
+from tunekit.checkpoint import peft
+from tunekit.checkpoint.state import checksums
 from tunekit.errors import UserError
 
 if TYPE_CHECKING:
@@ -61,14 +61,11 @@ def refuse_disagreement(trainer: Trainer) -> None:
     """Each machine reads its own copy of the config, the data and the model."""
     if world.size() == 1:
         return
-    digest = xxhash.xxh3_128()
-    for key, weight in trainer.model.named_parameters():
-        digest.update(weight.detach().cpu().contiguous().numpy().data if key.endswith(("lora_A", "lora_B")) else b"")
+    adapter = trainer.checkpointer.first_adapter
     facts = contents(trainer) | {
         "the number of steps": trainer.total_steps,
         "the validation data": trainer.validation.fingerprint(),
-        "the first adapter": digest.hexdigest(),
-        "plan.share_prefixes": trainer.engine.plan.share_prefixes,
+        "the first adapter": adapter and checksums([adapter / peft.WEIGHTS]),
     }
     settings = {key: trainer.folder.settings.get(key) for key in (*_DECISIVE, "run_val_every_n_steps")}
     (first, first_settings), *others = world.gathered((facts, settings))

@@ -6,6 +6,7 @@ from typing import Annotated
 from annotated_types import Ge, Gt
 from torch import profiler
 
+from tunekit import world
 from tunekit.disk import user_path
 from tunekit.errors import UserError
 from tunekit.parallel.memory import peak_memory
@@ -15,10 +16,10 @@ from tunekit.training.trainer import Trainer
 
 
 class PeakMemory(Hook):
-    """Adds `peak_memory_bytes` to each step's metrics."""
+    """Adds `peak_memory_bytes` to each step's metrics: that of the fullest process."""
 
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
-        metrics["peak_memory_bytes"] = peak_memory(trainer.engine.backend.device)
+        metrics["peak_memory_bytes"] = max(world.gathered(peak_memory(trainer.engine.backend.device)))
 
 
 class Profiler(Hook):

@@ -17,6 +17,7 @@ class Rehearsal(NamedTuple):
     scheduler: LRScheduler | None
     state_bytes: int  # that the optimizer keeps for each trained value
     quantises: bool
+    elementwise: bool  # a piece of a weight gets the update that it would as a part of the whole
 
 
 def rehearse(
@@ -36,7 +37,20 @@ def rehearse(
     state: dict[str, torch.Tensor] = {}
     pack(optimizer.state[parameter], state, "optimizer")
     state_bytes = round(sum(each.nbytes for each in state.values()) / parameter.numel())
-    return Rehearsal(scheduler, state_bytes, any(each.dtype == torch.uint8 for each in state.values()))
+    with _blaming("optimizer"), compiling(False):
+        whole, half = (_updated(make_optimizer, rows, parameter.device) for rows in (128, 64))
+    quantises = any(each.dtype == torch.uint8 for each in state.values())
+    return Rehearsal(scheduler, state_bytes, quantises, bool((whole[:64] - half).norm() <= 1e-3 * half.norm()))
+
+
+def _updated(make_optimizer: Callable[..., Optimizer], rows: int, device: torch.device) -> torch.Tensor:
+    """The first `rows` of a zero weight, after two steps. Its later rows have larger gradients."""
+    parameter = torch.nn.Parameter(torch.zeros(rows, 256, device=device))
+    optimizer, random = make_optimizer([parameter]), torch.Generator().manual_seed(0)
+    for _ in range(2):
+        parameter.grad = (torch.randn(128, 256, generator=random).cumsum(0))[:rows].to(device)
+        optimizer.step()
+    return parameter.detach()
 
 
 def compiling(wanted: bool) -> AbstractContextManager[object]:

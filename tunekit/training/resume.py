@@ -5,19 +5,35 @@ The data position and the random state follow from the seed and the step, so tho
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import ChainMap, Counter
+from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim.lr_scheduler import LambdaLR
 
+from tunekit import world
 from tunekit.adapters.swap import adapters
 from tunekit.checkpoint.huggingface import base_weights
-from tunekit.checkpoint.state import checkpoint_path, intact_checkpoints, read_state, saved_steps, write_state
-from tunekit.disk import publishing, remove
+from tunekit.checkpoint.peft import check_adapter, file_keys
+from tunekit.checkpoint.pieces import Box
+from tunekit.checkpoint.state import (
+    checkpoint_path,
+    checksums,
+    intact_checkpoints,
+    read_optimizer,
+    read_state,
+    saved_steps,
+    write_optimizer_pieces,
+    write_state,
+)
+from tunekit.checkpoint.weights import WeightFiles, write_pieces
+from tunekit.disk import publishing, remove, sync
 from tunekit.errors import UserError
+from tunekit.parallel.layouts import Layout
 from tunekit.recorded import recorded_settings
 from tunekit.terminal import note
 from tunekit.training.identity import contents, refuse_changes
@@ -28,19 +44,60 @@ if TYPE_CHECKING:
 _STOPPING_RULES = ("early_stopping_patience", "best_metric", "hooks")
 
 
-def save_checkpoint(trainer: Trainer) -> Path:
-    """The folder is also a PEFT adapter or a model, with its tokenizer, so any checkpoint can be tried or served."""
-    path = checkpoint_path(trainer.folder.path, trainer.step)
-    with publishing(path) as folder:
-        trainer.checkpointer.save_trained(trainer.model, folder, trainer.tokenizer.stop_ids)
-        trainer.tokenizer.save(folder, json_only=True)
-        write_state(folder, state_of(trainer))
-    return path
+def save_checkpoint(trainer: Trainer) -> None:
+    """Every process calls this, and only the leader raises if a write fails.
+
+    The folder is also an adapter or a model, with its tokenizer, so any checkpoint can be tried or served.
+    """
+    placement, checkpointer, tokenizer = trainer.engine.placement, trainer.checkpointer, trainer.tokenizer
+    model, path = placement.outline, checkpoint_path(trainer.folder.path, trainer.step)
+    with ExitStack() as stack:
+        folder = None
+        try:
+            folder = stack.enter_context(publishing(path)) if world.is_leader() else None
+        finally:
+            folder = world.gathered(folder)[0]
+        if folder is None:
+            return
+        pieces = world.gathered(_write_pieces(trainer, folder) if placement.layout.split else {})
+        with placement.gathering() as fetch:
+            if not world.is_leader():
+                return
+            if failure := next((each for each in pieces if isinstance(each, OSError)), None):
+                raise failure
+            if adapters(model):
+                checkpointer.save_adapter(model, folder, fetch)
+            elif placement.layout.split:
+                checkpointer.save_config(model, folder, tokenizer.stop_ids, torch.float32)
+            else:
+                checkpointer.save_model(model, folder, tokenizer.stop_ids, torch.float32)
+        tokenizer.save(folder, json_only=True)
+        write_state(folder, state_of(trainer), ChainMap(*(each for each in pieces if isinstance(each, dict))))
+
+
+def _write_pieces(trainer: Trainer, folder: Path) -> dict[str, str] | OSError:
+    """This process's files of a split model, and their checksums."""
+    placement = trainer.engine.placement
+    states = {name: state for name, state in _optimizer_states(trainer).items() if placement.owns(name)}
+    # Beside an adapter goes what else is trained. Without one, the folder is a model, and needs every weight.
+    base = base_weights(placement.outline)
+    names = [name for name, each in base.items() if each.requires_grad or not adapters(placement.outline)]
+    try:
+        paths = write_optimizer_pieces(folder, states, placement.boxes)
+        if names:
+            pieces = {name: placement.piece(name) for name in names if placement.owns(name)}
+            paths.append(write_pieces(folder, pieces, placement.boxes))
+        for path in paths:
+            sync(path)
+        return checksums(paths)
+    except OSError as error:
+        return error
 
 
 def state_of(trainer: Trainer) -> dict[str, Any]:
-    optimizer, names = trainer.optimizer.state_dict(), _parameter_names(trainer)
-    beside_adapter = base_weights(trainer.model) if adapters(trainer.model) else {}
+    """Less the pieces of a split model."""
+    whole = not trainer.engine.chosen.split
+    beside_adapter = base_weights(trainer.model) if whole and adapters(trainer.model) else {}
     return {
         "step": trainer.step,
         "total_steps": trainer.total_steps,
@@ -51,9 +108,8 @@ def state_of(trainer: Trainer) -> dict[str, Any]:
         "fingerprints": contents(trainer),
         "plan": {"asked": _asked_plan(trainer), "chosen": _chosen_plan(trainer)},
         "weights": {key: value for key, value in beside_adapter.items() if value.requires_grad},
-        # By the parameter's name and whole, so that any layout of devices can read it.
-        "optimizer": {names[index]: value for index, value in optimizer["state"].items()},
-        "param_groups": optimizer["param_groups"],
+        "optimizer": _optimizer_states(trainer) if whole else {},
+        "param_groups": trainer.optimizer.state_dict()["param_groups"],
         "schedule": trainer.scheduler.state_dict() if trainer.scheduler else None,
         "loss_scale": asdict(trainer.engine.loss_scale),
         "hooks": {name: part.state_dict() for name, part in _stateful(trainer).items()},
@@ -85,24 +141,25 @@ def find_checkpoint(trainer: Trainer) -> Path | None:
     return None
 
 
-def restore(trainer: Trainer, path: Path) -> None:
+def earlier_plan(trainer: Trainer, path: Path) -> dict[str, Any] | None:
+    """What the run chose before, if it is asked the same. Other micro-batches would round and draw differently."""
     if not path.is_dir():
         raise UserError(
             f"This machine cannot see {path}. To resume, the run's folder must be on a disk that all share."
         )
+    plan, now = read_state(path, "plan")["plan"], _asked_plan(trainer)
+    is_same = all(plan["asked"][key] == now[key] for key in now.keys() - vars(Layout()).keys())
+    return dict(plan["chosen"]) if is_same else None
+
+
+def restore(trainer: Trainer, path: Path) -> None:
     state = read_state(path)
     refuse_changes(trainer, state["settings"], state["fingerprints"])  # again, now that the weights are known
-    trainer.checkpointer.load_trained(trainer.model, path)
-    with torch.no_grad():
-        for key, value in state["weights"].items():
-            trainer.model.get_parameter(key).copy_(value)
-    _restore_optimizer(trainer, state)
+    _restore_weights(trainer, path, state["weights"])
+    _restore_optimizer(trainer, path, state)
     for name, part in _stateful(trainer).items():
         if name in state["hooks"]:
             part.load_state_dict(state["hooks"][name])
-    # Other micro-batches would round and draw differently.
-    if {"replicate": 1} | state["plan"]["asked"] == _asked_plan(trainer):
-        trainer.engine.chosen = replace(trainer.engine.chosen, **state["plan"]["chosen"])
     trainer.engine.loss_scale = replace(trainer.engine.loss_scale, **state.get("loss_scale", {}))
     trainer.step, trainer.skipped, trainer.best_step = state["step"], state["skipped"], state["best_step"]
     same_rules = all(state["settings"].get(key) == trainer.folder.settings.get(key) for key in _STOPPING_RULES)
@@ -123,14 +180,32 @@ def clear_the_way(trainer: Trainer) -> None:
             path.rename(aside)
 
 
-def _restore_optimizer(trainer: Trainer, state: dict[str, Any]) -> None:
+@torch.no_grad()
+def _restore_weights(trainer: Trainer, path: Path, beside_adapter: dict[str, torch.Tensor]) -> None:
+    placement = trainer.engine.placement
+    keys, model_files = file_keys(placement.outline), cache(lambda: WeightFiles(path))
+    adapter_files = check_adapter(placement.outline, path) if keys else None
+    for name, piece in placement.trained.items():
+        box = placement.boxes[name]
+        if adapter_files and name in keys:
+            piece.copy_(adapter_files.read(keys[name], box))
+        elif name in beside_adapter:
+            piece.copy_(beside_adapter[name][box.within(Box.whole(beside_adapter[name].shape))])
+        else:
+            piece.copy_(model_files().read(name, box))
+
+
+def _restore_optimizer(trainer: Trainer, path: Path, state: dict[str, Any]) -> None:
+    placement = trainer.engine.placement
     indices = {name: index for index, name in enumerate(_parameter_names(trainer))}
     current = trainer.optimizer.state_dict()["param_groups"]
     groups = [
         now | saved | {key: now[key] for key in ("params", "fused", "foreach") if key in now}
         for saved, now in zip(state["param_groups"], current, strict=True)
     ]
-    by_index = {indices[name]: value for name, value in state["optimizer"].items()}
+    shapes = {name: each.shape for name, each in placement.outline.named_parameters()}
+    by_name = read_optimizer(path, {name: placement.boxes[name] for name in indices}, shapes)
+    by_index = {indices[name]: value for name, value in by_name.items()}
     trainer.optimizer.load_state_dict({"state": by_index, "param_groups": groups})
     if (scheduler := trainer.scheduler) is not None:
         scheduler.load_state_dict(state["schedule"])
@@ -141,9 +216,15 @@ def _restore_optimizer(trainer: Trainer, state: dict[str, Any]) -> None:
                 group["lr"] = first * multiplier(scheduler.last_epoch)
 
 
+def _optimizer_states(trainer: Trainer) -> dict[str, Any]:
+    """By the parameter's name, so that any layout can read them."""
+    names = _parameter_names(trainer)
+    return {names[index]: value for index, value in trainer.optimizer.state_dict()["state"].items()}
+
+
 def _parameter_names(trainer: Trainer) -> list[str]:
     """In the optimizer's order."""
-    names = {parameter: name for name, parameter in trainer.model.named_parameters()}
+    names = {parameter: name for name, parameter in trainer.engine.placement.trained.items()}
     return [names[parameter] for group in trainer.optimizer.param_groups for parameter in group["params"]]
 
 

@@ -4,9 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tunekit import world
 from tunekit.adapters.swap import adapters
+from tunekit.checkpoint.huggingface import Fetch
 from tunekit.disk import publishing, remove
 from tunekit.errors import UserError
+from tunekit.models.decoder import Decoder
 from tunekit.parallel.memory import release_freed_memory
 from tunekit.terminal import console, warn
 from tunekit.training.hook import Hook
@@ -16,12 +19,12 @@ from tunekit.training.trainer import Trainer
 class Save(Hook):
     """`adapter/` for PEFT and `model/` for transformers, apart, so that no loader applies the update twice."""
 
-    leader_only = True
-
     def __init__(self, *, adapter_only: bool = False) -> None:
         self._adapter_only = adapter_only
 
     def check(self, trainer: Trainer) -> None:
+        if not world.is_leader():
+            return
         if self._adapter_only and not adapters(trainer.model):
             raise UserError("This model has no adapter, so nothing would be saved. Remove save_adapter_weights_only.")
         root = trainer.checkpointer.output_dir or trainer.folder.path
@@ -33,19 +36,24 @@ class Save(Hook):
 
     def on_end(self, trainer: Trainer) -> None:
         release_freed_memory()  # room for a shard of merged weights
+        with trainer.engine.placement.gathering() as fetch:
+            if world.is_leader():
+                self._write(trainer, trainer.engine.placement.outline, fetch)
+
+    def _write(self, trainer: Trainer, model: Decoder, fetch: Fetch | None) -> None:
         root = trainer.checkpointer.output_dir or trainer.folder.path
         if _is_taken(root, trainer):
             warn(f"Another run has saved to {root} meanwhile, so this one saves to {trainer.folder.path}.")
             root = trainer.folder.path
         if adapters(trainer.model):
             with _writing(root / "adapter", trainer) as folder:
-                trainer.checkpointer.save_adapter(trainer.model, folder)
+                trainer.checkpointer.save_adapter(model, folder, fetch)
         if self._adapter_only:
             remove(root / "model")  # that of a shorter run would no longer match the adapter
             return
         with _writing(root / "model", trainer) as folder:
             trainer.checkpointer.save_model(
-                trainer.model, folder, trainer.tokenizer.stop_ids, trainer.engine.backend.weights
+                model, folder, trainer.tokenizer.stop_ids, trainer.engine.backend.weights, fetch
             )
 
 

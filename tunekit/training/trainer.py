@@ -3,7 +3,7 @@
 import math
 import random
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
@@ -92,6 +92,7 @@ class Trainer:
 
     def run(self) -> None:
         with ExitStack() as closing:
+            closing.callback(lambda: self.engine.placement.close())
             closing.callback(self.folder.close)
             for hook in reversed(self.hooks):
                 closing.callback(call, [hook], "close")
@@ -111,16 +112,17 @@ class Trainer:
         if self._exit_status is not None:
             raise Suspended(self._exit_status)
 
-    def choose_plan(self) -> None:
+    def choose_plan(self, earlier: Mapping[str, Any] | None = None) -> None:
         state_bytes: float = self.rehearsal.state_bytes
         if self.rehearsal.quantises and not self._compiles_updates:
-            sizes = [each.numel() for each in self._parameters()]
+            sizes = [each.numel() for each in self.model.parameters() if each.requires_grad]
             state_bytes += _QUANTISING_BYTES * max(sizes) / sum(sizes)
-        self.engine.choose_plan(self.data, state_bytes)
+        self.engine.choose_plan(self.data, state_bytes, elementwise=self.rehearsal.elementwise, earlier=earlier)
 
     @property
     def _compiles_updates(self) -> bool:
-        return self.engine.backend.device.type == "cuda" or self.engine.backend.compile
+        on_gpu = self.engine.backend.device.type == "cuda" and not self.engine.placement.layout.offload
+        return on_gpu or self.engine.backend.compile
 
     @cached_property
     def rehearsal(self) -> Rehearsal:
@@ -132,7 +134,9 @@ class Trainer:
             self.folder.open(self.checkpointer.source)
         if checkpoint := world.gathered(resume.find_checkpoint(self) if world.is_leader() else None)[0]:
             self.resumed, self.checkpointer.first_adapter = True, None  # the checkpoint replaces that adapter
-        self.choose_plan()
+        self.choose_plan(resume.earlier_plan(self, checkpoint) if checkpoint else None)
+        if self.engine.chosen.split:
+            self.folder.refuse_unless_shared()
         call(self.hooks, "check", self)
         world.gathered(None)  # no process loads weights before all have passed their checks
         self.engine.load(self.checkpointer, self.seed)
@@ -162,8 +166,7 @@ class Trainer:
         examples = self._upcoming or self.data[self.step - 1]
         self.model.train()
         sums, computed = self.engine.run(examples, self.objective, self.objective.count(examples) or 1)
-        parameters = self._parameters()
-        norm = torch.nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None])
+        norm = self.engine.placement.gradient_norm()
         if self.step < self.total_steps:  # a GPU is still busy with this step
             self._upcoming = self.data[self.step]
             self.engine.prepare(self._upcoming)
@@ -179,7 +182,7 @@ class Trainer:
         if math.isfinite(metrics["loss"]) and math.isfinite(metrics["grad_norm"]):
             self.skipped = 0
             if self._clip is not None:
-                torch.nn.utils.clip_grads_with_norm_(parameters, self._clip, norm)
+                torch.nn.utils.clip_grads_with_norm_(self._parameters(), self._clip, norm)
             with compiling(self._compiles_updates):
                 self.optimizer.step()
         else:
@@ -193,13 +196,14 @@ class Trainer:
 
     def _reseed(self) -> None:
         """A step's draws depend on nothing that came before it, so a resumed run repeats them."""
-        entropy = [self.seed, self.step, *([] if world.is_leader() else [world.rank()])]
+        rank = world.rank() // self.engine.chosen.tensor  # tensor peers compute the same rows, and draw alike
+        entropy = [self.seed, self.step, *([rank] if rank else [])]
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
         for generator in (random.seed, np.random.seed, torch.manual_seed):
             generator(seed)
 
     def _parameters(self) -> list[torch.nn.Parameter]:
-        return [each for each in self.model.parameters() if each.requires_grad]
+        return list(self.engine.placement.trained.values())
 
     def _schedule(self, optimizer: Optimizer) -> LRScheduler | None:
         return self._make_schedule(optimizer, num_training_steps=self.total_steps) if self._make_schedule else None

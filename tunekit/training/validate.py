@@ -137,20 +137,24 @@ class Validate(Hook):
                 totals[name] = totals.get(name, 0.0) + float(value)
             by_row += [float(recorder.losses.get(example, 0)) for example in examples]
         if objective.score is target_log_probs:
-            by_row = [sum(each) for each in zip(*world.gathered(by_row), strict=True)]
+            by_row = [max(each) for each in zip(*world.gathered(by_row), strict=True)]  # 0 where it was not scored
             worst = sorted(range(len(by_row)), key=by_row.__getitem__, reverse=True)[:_WORST_ROWS]
             trainer.findings["worst_rows"] = [_row(trainer, number) | {"loss": by_row[number]} for number in worst]
         return {f"val_{name}": total / (count or 1) for name, total in totals.items()}
 
     def _ask(self, trainer: Trainer, moment: str) -> list[dict[str, Any]]:
-        if not world.is_leader():
+        engine, said = trainer.engine, None
+        if not (world.is_leader() or engine.chosen.split):
             return []
-        generator = Generator(trainer.model, trainer.engine.backend, trainer.tokenizer)
+        generator = Generator(trainer.model, engine.backend, trainer.tokenizer, _forward=engine.infer)
         try:
-            replies = self._questions.ask(generator, self._metrics, None if self._metrics else _sample_limit(trainer))
+            with engine.placement.computing():
+                said = self._questions.ask(generator, None if self._metrics else _sample_limit(trainer))
+            replies = self._questions.score(said, self._metrics) if world.is_leader() else []
         except Exception as error:
-            if self._metrics and not trainer.step:
-                raise  # nothing is lost yet, and the traceback shows where
+            # At first nothing is lost, and the traceback shows where. A split model cannot go on from half a pass.
+            if (self._metrics and not trainer.step) or (engine.chosen.split and said is None):
+                raise
             warn(f"Replies could not be generated and scored at step {trainer.step}: {error!r}. The run goes on.")
             return []
         rows = [_row(trainer, number) for number in self._questions.numbers[: self._samples]]
@@ -189,5 +193,8 @@ def _row(trainer: Trainer, number: int) -> dict[str, str]:
 def _sample_limit(trainer: Trainer) -> int:
     """Generating a token costs about what starting a micro-batch does, and samples are drawn twice."""
     run_tokens = trainer.data.dataset.entries["tokens"].mean() * trainer.data.global_batch_size * trainer.total_steps
-    affordable = _SAMPLING_SHARE * run_tokens / (2 * overhead_tokens(trainer.model, trainer.engine.backend))
+    engine = trainer.engine
+    affordable = (
+        _SAMPLING_SHARE * run_tokens / (2 * overhead_tokens(engine.placement.outline, engine.backend, engine.chosen))
+    )
     return min(max(int(affordable), _SAMPLE_TOKENS[0]), _SAMPLE_TOKENS[-1])
