@@ -1,4 +1,5 @@
 import os
+import sys
 from functools import cache
 
 import pytest
@@ -13,7 +14,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
-    """Each test works in its own folder, with its own token cache, and sends nothing to W&B."""
+    """Each test works in its own folder, with its own token cache, on loopback, and sends nothing to W&B."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TUNEKIT_CACHE", str(tmp_path / ".cache"))
     for name in [name for name in os.environ if name.startswith("WANDB_") or name == "FORCE_COLOR"]:

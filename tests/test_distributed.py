@@ -12,70 +12,14 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import chat, cli, job, process, read_lines, refused, steps, train, write_module, write_rows
+from helpers import cli, job, refused, steps, train, write_rows
 from reference import gap, random_examples, random_tree
 from safetensors.torch import load_file
+from several import ROWS, arguments, assert_same_run, mishap, on_two
 
 from tunekit import Example, TokenSequence
 from tunekit.batch import tree_size
 from tunekit.parallel.replicas import deal
-
-# Steps of five, five and one row: in the last, a process has nothing to do.
-ROWS = [chat("Tell me " + "more " * (n * 7 % 23), "It is " + "so " * (n * 5 % 31)) for n in range(11)]
-MISHAPS = """
-import os, psutil, signal, time
-from pathlib import Path
-
-class Mishap:
-    def __init__(self, kind: str):
-        self.kind = kind
-
-    def on_end(self, trainer):
-        if self.kind == "late" and os.environ["RANK"] == "0":
-            time.sleep(1)  # the other process has finished by now
-            for worker in psutil.Process().parent().children():
-                worker.terminate()
-            time.sleep(1)
-
-    def on_step(self, trainer, metrics):
-        if os.environ.get("RANK") == "1" and trainer.step == 2:
-            if self.kind == "error":
-                raise ValueError("the first cause")
-            if self.kind == "stop":
-                trainer.stop()
-            elif self.kind == "wait":
-                Path("waiting").touch()
-                time.sleep(100)
-            elif self.kind != "late":
-                os.kill(os.getpid(), getattr(signal, self.kind))
-"""
-
-
-@pytest.fixture(autouse=True)
-def _on_loopback(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    write_module("mishaps", MISHAPS)
-
-
-def arguments(model, *overrides, kind="lora"):
-    data = [f"dataset.data_files={write_rows(ROWS)}", "global_batch_size=5", "max_steps=4", "optimizer.lr=0.003"]
-    config = "qwen2_5_3b_lora" if kind == "lora" else "qwen2_5_0_5b_full"
-    return [f"{kind}_distributed", "--config", config, *job(model, *data, *overrides)[3:]]
-
-
-def on_two(*args):
-    return process("run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1", *args)
-
-
-def mishap(kind):
-    return f"hooks=[{{_component_: mishaps.Mishap, kind: {kind}}}]"
-
-
-def assert_same_run(folder, expected, tolerance=1e-4):
-    lines = [read_lines(Path(each, "metrics.jsonl")) for each in (folder, expected)]
-    for got, wanted in zip(*lines, strict=True):
-        for key in {"loss", "grad_norm", "lr", "val_loss", "tokens", "supervised_tokens"} & wanted.keys():
-            assert got[key] == pytest.approx(wanted[key], rel=tolerance), (key, got["step"])
 
 
 @pytest.mark.parametrize(("kind", "weights"), [("lora", "adapter/adapter_model"), ("full", "model/model")])
@@ -133,12 +77,15 @@ def test_a_fault_ends_all_and_is_told_once(model_of, change, status, message):
 
 
 @contextmanager
-def two_machines(*args):
+def two_machines(*args, second_folder=None):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         flags = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={spare.getsockname()[1]}"]
     command = [sys.executable, "-m", "tunekit", "run", *flags]
     options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-    launchers = [subprocess.Popen([*command, f"--node-rank={n}", *args], **options) for n in range(2)]
+    launchers = [
+        subprocess.Popen([*command, f"--node-rank={n}", *args], cwd=folder, **options)
+        for n, folder in enumerate([None, second_folder])
+    ]
     try:
         yield launchers
     finally:
@@ -147,9 +94,17 @@ def two_machines(*args):
             launcher.communicate(timeout=60)
 
 
+def test_a_split_model_needs_a_folder_that_all_machines_see(model_of):
+    common = arguments(model_of("qwen2"), "plan.pipeline=2", f"dataset.data_files={Path('data.jsonl').resolve()}")
+    Path("elsewhere").mkdir()
+    with two_machines(*common, second_folder="elsewhere") as (first, _):
+        assert "Rank 1 cannot see out" in first.communicate(timeout=120)[1]
+    assert not Path("out/config.yaml").exists()
+
+
 def test_killing_one_machine_ends_the_other_and_one_process_resumes(model_of):
     common = arguments(model_of("qwen2"), "save_every_n_steps=1")
-    with two_machines(*common, mishap("wait")) as (first, second):
+    with two_machines(*common, mishap("wait"), "plan.shard_stage=3") as (first, second):
         while not Path("waiting").exists():
             assert first.poll() is None, first.stderr.read()
             time.sleep(0.1)

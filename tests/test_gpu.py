@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import steps, train
+from helpers import cli, steps, train
 from reference import gap, loaded_engine, loss_and_gradients, random_tree
+from several import ON_TWO, assert_same_run, command, run_all
 from tiny import FAMILIES
 
 from tunekit.losses import ChunkedCrossEntropy
@@ -49,3 +50,23 @@ def test_a_step_never_waits_for_the_device(model_of):
 def test_a_run_learns(model_of):
     train(model_of("qwen2"), "device=cuda", "dtype=bf16", "max_steps=30", "optimizer.lr=1e-2")
     assert steps()[-1]["loss"] < 0.9 * steps()[0]["loss"]
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("kind", ["lora", "full"])
+def test_offloading_changes_no_result(model_of, kind, stage):
+    plans = f"offload=true shard_stage={stage}", "offload=false"
+    for plan in plans:
+        assert cli("run", *command(model_of, kind, plan, "device=cuda", "dtype=bf16")).exit_code == 0
+    assert_same_run(*(f"{kind}-{plan}" for plan in plans), tolerance=0.05)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+@pytest.mark.parametrize("kind", ["dora", "tied_full"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-3), ("bf16", 0.05)])
+def test_every_plan_gives_the_result_of_one_gpu(model_of, kind, dtype, tolerance):
+    plans, changes = [*ON_TWO, "replicate=2"], ("device=cuda", f"dtype={dtype}")
+    run_all(2, [command(model_of, kind, plan, *changes) for plan in plans])
+    assert cli("run", *command(model_of, kind, "", *changes)).exit_code == 0
+    for plan in plans:
+        assert_same_run(f"{kind}-{plan}", f"{kind}-", tolerance)

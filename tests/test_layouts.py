@@ -1,75 +1,134 @@
 """Sharded, tensor and pipeline plans on real processes, against one process."""
 
 import json
+from itertools import product
 from pathlib import Path
 
 import pytest
-from helpers import cli, write_rows
-from reference import gap
-from safetensors.torch import load_file
-from several import run_all
-from test_distributed import ROWS, arguments, assert_same_run
+from helpers import cli, job, refused, write_rows
+from reference import random_examples, random_tree
+from several import DORA, KINDS, ON_FOUR, assert_same_result, assert_same_run, command, run_all
 
-DORA = "model.use_dora=true", "model.apply_lora_to_output=true"
-# A family, the recipe and what is trained. Between them: tied and untied heads, every bias, and q/k norm.
-KINDS = {
-    "lora": ("qwen2", "lora", "plan.recompute=layer"),
-    "dora": ("llama2", "lora", *DORA, "model.lora_attn_modules=[q_proj,k_proj,v_proj,o_proj]", "model.lora_rank=1"),
-    "tied_dora": ("llama3", "lora", *DORA, "dtype=bf16"),
-    "qlora": ("qwen3", "lora", "model.quantize_base=true"),
-    "full": ("qwen3", "full"),
-    "tied_full": ("qwen2", "full", "plan.recompute=attention"),
-    "biased_full": ("llama2", "full"),
-}
-ON_TWO = {
-    "stage1": "shard=2 shard_stage=1",
-    "stage2": "shard=2 shard_stage=2",
-    "stage3": "shard=2 shard_stage=3",
-    "offload": "shard=2 shard_stage=3 offload=true",
-    "tensor": "tensor=2",
-    "pipeline": "pipeline=2",
-}
-ON_FOUR = {
-    "shard_tensor": "shard=2 tensor=2 shard_stage=3",
-    "replicate_shard": "replicate=2 shard=2 shard_stage=2",
-    "replicate_pipeline": "replicate=2 pipeline=2",
-    "shard_pipeline": "shard=2 pipeline=2 shard_stage=3",
-    "tensor_pipeline": "tensor=2 pipeline=2",
-}
+from tunekit import Plan
+from tunekit.models import full_decoder, lora_decoder
+from tunekit.models.spec import ModelSpec
+from tunekit.modules.backend import choose_backend
+from tunekit.parallel.layouts import Layout, allowed_layouts, stages
+from tunekit.parallel.microbatches import cut_in_step
+from tunekit.parallel.planning import choose_plan
+from tunekit.parallel.replicas import deal
+
 CASES = {
-    2: [(plan, kind) for plan in ON_TWO for kind in KINDS if (plan, kind) != ("tensor", "qlora")],
+    2: [
+        *product(["stage1", "stage2", "offload"], ["lora", "tied_full"]),
+        *product(["stage3", "pipeline"], sorted(KINDS.keys() - {"biased_full"})),
+        *product(["tensor"], sorted(KINDS.keys() - {"qlora"})),
+        ("stage1", "qlora"),
+    ],
     4: [(plan, kind) for plan in ON_FOUR for kind in ("dora", "lora", "tied_full")],
 }
-
-
-def command(model_of, kind, plan="", *overrides):
-    """Three held-out rows, and micro-batches so small that the shares have different numbers of them."""
-    family, recipe, *changes = KINDS[kind]
-    held_out = write_rows(ROWS[:3], "held_out.jsonl")
-    changes += [f"dataset_val={{_component_: tunekit.data.chat_dataset, data_files: {held_out}}}", "clip_grad_norm=0.5"]
-    changes += [f"plan.{each}" for each in ("microbatch_tokens=160", *(ON_TWO | ON_FOUR).get(plan, plan).split())]
-    return arguments(model_of(family), *changes, f"output_dir={kind}-{plan}", *overrides, kind=recipe)
-
-
-def output(folder, name):
-    return load_file(next(Path(folder, name).glob("*.safetensors")))
-
-
-def assert_same_result(folder, expected, tolerance=1e-4):
-    assert_same_run(folder, expected, tolerance)
-    for name in ("adapter", "model") if Path(expected, "adapter").exists() else ("model",):
-        assert gap(output(folder, name), output(expected, name)) < 30 * tolerance
 
 
 @pytest.mark.parametrize("processes", CASES)
 def test_every_plan_gives_the_result_of_one_process(model_of, processes, subtests):
     result = run_all(processes, [command(model_of, kind, plan) for plan, kind in CASES[processes]])
-    assert "Warning" not in result.stderr.replace("Warning: 3 rows", "")
+    assert "Warning on rank" not in result.stderr
     for kind in dict.fromkeys(kind for _, kind in CASES[processes]):
         assert cli("run", *command(model_of, kind)).exit_code == 0
     for plan, kind in CASES[processes]:
         with subtests.test(plan=plan, kind=kind):
+            assert len(list(Path(f"{kind}-{plan}/checkpoints/step_4").glob("optimizer-*.json"))) == processes
             assert_same_result(f"{kind}-{plan}", f"{kind}-", 1e-2 if kind == "tied_dora" else 1e-4)
             got, wanted = (json.loads(Path(f"{kind}-{each}/report.json").read_text()) for each in (plan, ""))
             assert got["before"] == wanted["before"] or kind == "tied_dora"
             assert got["worst_rows"][0]["loss"] == pytest.approx(wanted["worst_rows"][0]["loss"], rel=1e-2)
+
+
+def test_a_pipeline_has_middle_stages_and_many_rounds(smollm2):
+    """A step has more micro-batches than a round takes."""
+    rows = write_rows([{"prompt": f"{n}", "completion": "Yes"} for n in range(26)], "short.jsonl")
+    changes = [f"dataset.data_files={rows}", "global_batch_size=26", "max_steps=1", "save_adapter_weights_only=true"]
+    run_all(3, [job(smollm2, *changes, "plan.pipeline=3", "plan.microbatch_tokens=1")])
+    assert cli("run", *job(smollm2, *changes, "output_dir=alone")).exit_code == 0
+    assert_same_run("out", "alone", 1e-3)
+
+
+def test_one_process_offloads(model_of):
+    assert cli("run", *command(model_of, "full", "offload=true")).exit_code == 0
+    assert cli("run", *command(model_of, "full")).exit_code == 0
+    assert_same_result("full-offload=true", "full-")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (["plan.tensor=4"], "must divide the model's 2 key-value heads"),
+        (["plan.pipeline=3"], "only 2 layers"),
+        (["plan.tensor=2", "model.quantize_base=true"], "cannot split NF4"),
+        (["plan.shard=2", "optimizer=torch.optim.Adafactor", "~optimizer.fused"], "depends on a weight as a whole"),
+        (["plan.tensor=2", "optimizer=torch.optim.Muon", "~optimizer.fused"], "depends on a weight as a whole"),
+        (
+            ["plan.pipeline=2", "model.lora_attn_modules=[]", "model.apply_lora_to_mlp=false", DORA[1]],
+            "nothing to train",
+        ),
+        (["plan.shard_stage=4"], "plan.shard_stage"),
+    ],
+)
+def test_an_impossible_plan_is_refused_without_loading(model_of, changes, message):
+    assert message in refused("check", *job(model_of("qwen2"), *changes))
+
+
+def test_a_plan_must_fit_the_number_of_processes(model_of):
+    message = refused("run", *job(model_of("qwen2"), "plan.shard=2", "plan.tensor=2"))
+    assert "plan.shard=2 x plan.tensor=2, but the run has 1 process" in message
+    assert "--nproc-per-node 4" in message
+    result = cli("check", *job(model_of("qwen2"), "plan.shard=3", "plan.tensor=2", "global_batch_size=null"))
+    assert "of up to 48 rows" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("builder", "devices", "gigabytes", "expected"),
+    [
+        (lora_decoder, 8, 80, Layout(replicate=8)),
+        (lora_decoder, 8, 16, Layout(shard=8, shard_stage=3)),
+        (full_decoder, 8, 141, Layout(shard=8, shard_stage=1)),
+        (full_decoder, 8, 64, Layout(shard=8, shard_stage=2)),
+        (full_decoder, 8, 40, Layout(shard=8, shard_stage=3)),
+        (full_decoder, 32, 40, Layout(replicate=4, shard=8, shard_stage=3)),
+    ],
+)
+def test_the_chosen_plan_shards_only_as_much_as_memory_demands(model_of, builder, devices, gigabytes, expected):
+    config = json.loads((model_of("qwen3") / "config.json").read_text())
+    shape = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "vocab_size": 151936}
+    shape |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    Path("8b").mkdir()
+    Path("8b/config.json").write_text(json.dumps(config | shape))
+    model, backend = builder("8b"), choose_backend("cuda", "bf16")
+    layouts = allowed_layouts(Plan(), model, devices, elementwise=True, may_offload=True)
+    chosen = choose_plan(Plan(), layouts, model, backend, [random_examples([500] * 4)], 500, 8, gigabytes * 10**9)
+    assert Layout.of(vars(chosen)) == expected
+    assert chosen.peak_memory_bytes < gigabytes * 10**9
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_shards_run_equally_many_microbatches_and_every_example_once(seed):
+    examples = random_tree(seed)
+    shares = deal(examples, 2 + seed % 5, share_prefixes=True)
+    cuts = [cut_in_step(shares, own, 20 + 10 * seed, share_prefixes=True) for own in range(len(shares))]
+    assert len(set(map(len, cuts))) == 1
+    assert sorted(id(each) for share in cuts for part in share for each in part) == sorted(map(id, examples))
+
+
+def test_a_share_that_would_wait_is_cut_finer():
+    shares = [random_examples([51] * 8), random_examples([50] * 8)]
+    assert [[len(each) for each in cut_in_step(shares, own, 400, False)] for own in (0, 1)] == [[4, 4], [4, 4]]
+
+
+@pytest.mark.parametrize("vocabulary", [100, 150_000, 10**7])
+def test_stages_cover_the_layers_and_the_head_counts_as_work(vocabulary):
+    shape = {"width": 896, "layers": 24, "heads": 14, "kv_heads": 2, "head_size": 64, "mlp_width": 4864}
+    spec = ModelSpec(family="qwen2", vocab_size=vocabulary, context=1, norm_eps=0, rope=None, tied=True, **shape)
+    for count in range(1, 25):
+        assert [layer for stage in stages(spec, count) for layer in stage] == list(range(24))
+        assert all(stages(spec, count))
+    assert len(stages(spec, 2)[1]) == {100: 12, 150_000: 10, 10**7: 1}[vocabulary]

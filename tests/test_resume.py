@@ -25,7 +25,7 @@ from tunekit.training import Hook
 
 ROWS = [chat(f"Request {index}", "word " * (index % 7) + "end") for index in range(14)]
 RESUME = "resume_from_checkpoint=true"
-STORED = Path(__file__).parent / "stored" / "format_1"
+STORED = Path(__file__).parent / "stored"
 
 
 @pytest.fixture
@@ -375,10 +375,11 @@ def test_checkpoints_hold_only_safetensors_and_json_with_plain_names(model):
     assert "Upgrade tunekit" in refused("run", *job(model, RESUME))
 
 
-def test_a_run_stored_by_format_1_resumes():
-    """Never regenerate this folder. A new format adds one beside it."""
-    os.chdir(shutil.copytree(STORED, Path("stored")))
-    assert cli("run", "lora_single_device", "--config", "run/config.yaml", RESUME).exit_code == 0
+@pytest.mark.parametrize(("version", "changes"), [(1, []), (2, ["~plan"])])
+def test_a_stored_run_resumes(version, changes):
+    """Never regenerate these folders. A new format adds one. The second is in the pieces of shard x tensor."""
+    os.chdir(shutil.copytree(STORED / f"format_{version}", Path("stored")))
+    assert cli("run", "lora_single_device", "--config", "run/config.yaml", RESUME, *changes).exit_code == 0
     expected = read_lines("uninterrupted.jsonl")
     for key in ("step", "loss", "lr", "grad_norm", "val_loss"):
         resumed = [line.get(key, -1) for line in read_lines("run/metrics.jsonl")]

@@ -151,6 +151,7 @@ class Decoder(nn.Module):
 @cache
 def _compiled() -> Callable[..., Tensor]:
     """All layers share one compiled function, so depth adds no compile time."""
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)  # parts, shapes, grad modes
     return torch.compile(Layer.compute)
 
 

@@ -90,7 +90,9 @@ class Engine:
         An `earlier` choice stands if its layout is still allowed. Every process must call this.
         """
         plan, device = self.plan, self.backend.device
-        layouts = allowed_layouts(plan, self.model, elementwise=elementwise, may_offload=device.type == "cuda")
+        layouts = allowed_layouts(
+            plan, self.model, world.size(), elementwise=elementwise, may_offload=device.type == "cuda"
+        )
         if earlier and Layout.of(earlier) in layouts:
             plan, layouts = replace(plan, **earlier), [Layout.of(earlier)]
         entries = data.dataset.entries
@@ -124,8 +126,10 @@ class Engine:
                 sample = copy.deepcopy(self.model)
                 sample.stage = sorted({0, sample.spec.layers - 1})
                 load(sample, fingerprint=False)
-                self.backend = agreed(working_backend(sample, self.backend, self.chosen.recompute))
+                self.backend = working_backend(sample, self.backend, self.chosen.recompute)
                 del sample
+            if self.chosen.split:
+                self.backend = agreed(self.backend)
             self.placement = Placement(self.model, self.chosen, self.backend)
             load(self.model, place=self.placement.place)
         except (RuntimeError, MemoryError) as error:

@@ -60,9 +60,11 @@ def check_processes(plan: Plan, processes: int) -> None:
         )
 
 
-def allowed_layouts(plan: Plan, model: Decoder, *, elementwise: bool, may_offload: bool) -> list[Layout]:
+def allowed_layouts(
+    plan: Plan, model: Decoder, processes: int, *, elementwise: bool, may_offload: bool
+) -> list[Layout]:
     """From the least communication to the most. `elementwise` says that the optimizer may be given pieces."""
-    shares = share_count(plan, world.size())
+    shares = share_count(plan, processes)
     if plan.shard or plan.replicate:
         degrees = [plan.shard or shares // (plan.replicate or 1)]
     else:  # a machine's own devices talk fastest, and fewer than those save nothing

@@ -1,6 +1,7 @@
 """Estimates a run's peak memory from the model's shape, and measures it."""
 
 import ctypes
+import math
 import platform
 import sys
 from collections.abc import Iterator
@@ -34,21 +35,19 @@ class Held(NamedTuple):
 
 def fixed_memory(model: Decoder, backend: Backend, layout: Layout, state_bytes: float = ADAM_STATE) -> Held:
     """The fullest process's peak bytes, less its activations. On a CPU that includes what the process holds now."""
-    units = {f"model.layers.{index}": layer for index, layer in model.model.layers.items()}
-    sizes = {name: _size(layer, backend, layout.tensor) for name, layer in units.items()}
-    narrow = all(gathers_narrow(layer, backend) for layer in units.values())
+    layers = model.model.layers
+    gathered_bytes = 2 if gathers_narrow(layers["0"], backend) else 4
+    units = {f"model.layers.{index}": _size(layers[index], backend, layout.tensor, gathered_bytes) for index in layers}
+    units |= {} if model.spec.tied else {"model.embed_tokens": _size(model.model.embed_tokens, backend)}
     options = []
     for stage in stages(model.spec, layout.pipeline):
-        ends = [each for name, each in model.named_parameters() if ".layers." not in name and model.reads(name, stage)]
-        own = _Size(
-            sum(each.numel() for each in ends if not each.requires_grad) * backend.weights.itemsize,
-            sum(each.numel() for each in ends if each.requires_grad),
-        )
-        layers = [size for name, size in sizes.items() if model.reads(name, stage)]
-        held = _weight_memory(own, layers, layout, state_bytes, 2 if narrow else 4)
+        has_head = model.reads("lm_head", stage) or (model.spec.tied and 0 in stage)
+        own = _size(model.lm_head, backend) if has_head else _Size(0, 0, 0)
+        held = _weight_memory(own, [units[name] for name in units if model.reads(name, stage)], layout, state_bytes)
         # A trained head's gradient is summed over its chunks, beside the one that the step has gathered.
         head = model.lm_head.weight
-        options.append((held.device + 8 * head.numel() * head.requires_grad * model.reads("lm_head", stage), held.host))
+        summed = head.requires_grad and model.reads("lm_head", stage) and not layout.sharded  # or counted as a unit's
+        options.append((held.device + 8 * head.numel() * summed, held.host))
     device, host = map(max, zip(*options, strict=True))
     if backend.device.type == "cpu":
         device, host = device + host + psutil.Process().memory_info().rss, 0
@@ -62,31 +61,31 @@ def gathers_narrow(layer: nn.Module, backend: Backend) -> bool:
 
 class _Size(NamedTuple):
     frozen_bytes: float
-    trained: float
+    trained: float  # values
+    gathered_bytes: float
 
 
-def _size(layer: nn.Module, backend: Backend, peers: int) -> _Size:
-    quantised = {each.weight for each in layer.modules() if isinstance(each, Linear) and each.quantised}
+def _size(unit: nn.Module, backend: Backend, peers: int = 1, gathered_bytes: int = 4) -> _Size:
+    quantised = {each.weight for each in unit.modules() if isinstance(each, Linear) and each.quantised}
     frozen = trained = 0.0
-    for name, each in layer.named_parameters():
-        count = each.numel() / (1 if cut_axis(name) is None else peers)
-        trained += count * each.requires_grad
-        frozen += (
-            count * (not each.requires_grad) * (BYTES_PER_WEIGHT if each in quantised else backend.weights.itemsize)
-        )
-    return _Size(frozen, trained)
+    for name, each in unit.named_parameters():
+        count = each.numel() / (peers if peers > 1 and cut_axis(name) is not None else 1)
+        if each.requires_grad:
+            trained += count
+        else:
+            frozen += count * (BYTES_PER_WEIGHT if each in quantised else backend.weights.itemsize)
+    return _Size(frozen, trained, frozen + gathered_bytes * trained)
 
 
-def _weight_memory(ends: _Size, layers: list[_Size], layout: Layout, state_bytes: float, gathered_bytes: int) -> Held:
-    """Weights, gradients and optimizer state."""
-    frozen, trained = map(sum, zip(ends, *layers, strict=True))
+def _weight_memory(head: _Size, others: list[_Size], layout: Layout, state_bytes: float) -> Held:
+    """Weights, gradients and optimizer state, of the units that are sharded and gathered together."""
+    frozen, trained, whole = map(math.fsum, zip(head, *others, strict=True))
     if not layout.sharded:
         return Held(frozen + trained * (8 + state_bytes))
     shards = (trained * (8 + state_bytes) + frozen * (layout.shard_stage == 3)) / layout.shard
-    whole = ends.frozen_bytes + 4 * ends.trained
-    copies = [each.frozen_bytes + gathered_bytes * each.trained for each in layers]
-    whole += 3 * max(copies) if layout.shard_stage == 3 else sum(copies)  # this layer's, the next, and its message
-    whole += 8 * max(each.trained for each in (ends, *layers))  # a unit's gradient, and its message
+    if layout.shard_stage == 3:  # the unit at work, the next, and the message that brings it
+        whole = head.gathered_bytes + sum(sorted(each.gathered_bytes for each in others)[-3:])
+    whole += 10 * max(each.trained for each in (head, *others))  # a unit's gradient, its message and the answer
     if layout.shard_stage == 1:  # the shards of the gradients are made only as the whole ones are freed
         whole += 4 * trained * (1 - (not layout.offload) / layout.shard)
     return Held(whole, shards) if layout.offload else Held(whole + shards)

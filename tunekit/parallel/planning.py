@@ -52,7 +52,9 @@ def choose_plan(
 
     `steps` are shares of a few of the run's steps, and `longest` is the size of its largest example.
     """
-    budgets = [plan.microbatch_tokens] if plan.microbatch_tokens else _BUDGETS
+    # The longest example sets the peak anyway, and a GPU gains nothing from micro-batches much smaller than that.
+    least = 0 if backend.device.type == "cpu" else min(longest / 1.5, _BUDGETS[-1])
+    budgets = [plan.microbatch_tokens] if plan.microbatch_tokens else [each for each in _BUDGETS if each >= least]
     cuts = {
         each: [[part.tokens for part in cut(step, each, plan.share_prefixes)] for step in steps] for each in budgets
     }

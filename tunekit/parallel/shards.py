@@ -1,4 +1,4 @@
-"""The three stages of sharding, on FSDP2. Each layer is a unit; the embedding, the last norm and the head form another.
+"""The three stages of sharding, on FSDP2. Each layer is a unit. The model's own is the head, with what is tied to it.
 
 Stage 3 gathers a layer's weights for each pass. Stage 2 keeps them for the step. Stage 1 keeps whole gradients too,
 until the step's last micro-batch. Only stage 3 shards frozen weights.
@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from tunekit.models.decoder import Decoder
+from tunekit.models.decoder import Decoder, Layer
 from tunekit.modules.backend import Backend
 from tunekit.parallel.layouts import Layout
 from tunekit.parallel.memory import gathers_narrow
@@ -24,13 +24,15 @@ class Shards:
         self._units: list[FSDPModule] = []  # the model itself comes last
 
     def add(self, unit: nn.Module) -> None:
-        frozen_too, is_layer = self._layout.shard_stage == 3, not isinstance(unit, Decoder)
-        narrow = is_layer and gathers_narrow(unit, self._backend)
+        if isinstance(unit, Decoder) and not unit.spec.tied and 0 in unit.stage:
+            self.add(unit.model.embed_tokens)
+        frozen_too = self._layout.shard_stage == 3
+        narrow = isinstance(unit, Layer) and gathers_narrow(unit, self._backend)
         pinned = self._backend.device.type == "cuda"
         sharded: Any = fully_shard(
             unit,
             mesh=self._mesh,
-            reshard_after_forward=frozen_too and is_layer,
+            reshard_after_forward=frozen_too and not isinstance(unit, Decoder),
             mp_policy=MixedPrecisionPolicy(
                 torch.bfloat16 if narrow else None, torch.float32 if narrow else None, cast_forward_inputs=False
             ),
@@ -45,7 +47,7 @@ class Shards:
         stage = self._layout.shard_stage
         for unit in self._units:
             unit.set_requires_gradient_sync(last or stage > 1, recurse=False)
-            # Every pass begins and ends with the model's own unit, so freeing that between two would save nothing.
+            # The model's own unit is gathered throughout a pass, so freeing it between two would save nothing.
             unit.set_reshard_after_backward(last or (stage == 3 and not isinstance(unit, Decoder)), recurse=False)
 
     def release(self) -> None:

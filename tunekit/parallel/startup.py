@@ -10,6 +10,7 @@ from torch import Tensor
 from tunekit import world
 from tunekit.adapters.swap import adapters
 from tunekit.batch import Example, TokenSequence, build_batch
+from tunekit.errors import UserError
 from tunekit.models.decoder import Decoder
 from tunekit.modules.attention import tree_attention
 from tunekit.modules.backend import Backend
@@ -51,6 +52,8 @@ def needs_trial(backend: Backend) -> bool:
 def agreed(backend: Backend) -> Backend:
     """What works in every process. Those of a split model exchange tensors, whose shapes and formats follow from it."""
     each = world.gathered(backend)
+    if len({one.weights for one in each}) > 1:
+        raise UserError("The processes differ in dtype, but they share one model. Set the same dtype on every machine.")
     compute = torch.float32 if any(one.compute != backend.compute for one in each) else backend.compute
     flags = {name: all(getattr(one, name) for one in each) for name in ("flex", "compile", "offload")}
     return replace(backend, compute=compute, **flags)  # type: ignore[arg-type]

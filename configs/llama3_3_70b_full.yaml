@@ -1,0 +1,43 @@
+# Full fine-tuning of Llama 3.3 70B Instruct, a gated model, on several machines.
+#
+#   tunekit run --nnodes 4 ... full_distributed --config llama3_3_70b_full dataset.data_files=my_chats.jsonl
+#
+# The model is sharded as far as memory demands. `tunekit cat defaults` lists the other keys.
+
+base_model: meta-llama/Llama-3.3-70B-Instruct  # hub id or folder
+output_dir: ${numbered:runs/llama3_3_70b_full}
+
+model:
+  _component_: tunekit.models.full_decoder
+  source: ${base_model}
+tokenizer:
+  _component_: tunekit.data.chat_tokenizer
+  source: ${base_model}
+  max_seq_len: null  # the model's own limit
+checkpointer:
+  _component_: tunekit.checkpoint.HFCheckpointer
+  source: ${base_model}
+dataset:
+  _component_: tunekit.data.chat_dataset  # recognises the format and the shape
+  data_files: ${sample:requests.jsonl}
+  train_on_input: false
+
+loss:
+  _component_: tunekit.losses.ChunkedCrossEntropy
+optimizer:
+  _component_: torch.optim.AdamW
+  lr: 1e-5
+  weight_decay: 0.01
+  fused: true
+lr_scheduler:
+  _component_: tunekit.optim.cosine_with_warmup
+  num_warmup_steps: null  # a small share of the run
+
+clip_grad_norm: 1.0
+epochs: 1
+batch_size: 2
+gradient_accumulation_steps: 1
+device: auto
+dtype: bf16
+save_every_n_minutes: 60  # a checkpoint takes 850 GB
+keep_last_n_checkpoints: 1

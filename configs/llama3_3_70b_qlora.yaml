@@ -1,0 +1,47 @@
+# QLoRA (LoRA on 4-bit weights) on Llama 3.3 70B Instruct, a gated model.
+#
+#   tunekit run --nproc-per-node 2 lora_distributed --config llama3_3_70b_qlora dataset.data_files=my_chats.jsonl
+#
+# The model is sharded as far as memory demands. `tunekit cat defaults` lists the other keys.
+
+base_model: meta-llama/Llama-3.3-70B-Instruct  # hub id or folder
+output_dir: ${numbered:runs/llama3_3_70b_qlora}
+
+model:
+  _component_: tunekit.models.lora_decoder
+  source: ${base_model}
+  lora_attn_modules: [q_proj, v_proj, output_proj]
+  apply_lora_to_mlp: true
+  lora_rank: 8
+  lora_alpha: 16
+  lora_dropout: 0.0
+  quantize_base: true
+tokenizer:
+  _component_: tunekit.data.chat_tokenizer
+  source: ${base_model}
+  max_seq_len: null  # the model's own limit
+checkpointer:
+  _component_: tunekit.checkpoint.HFCheckpointer
+  source: ${base_model}
+dataset:
+  _component_: tunekit.data.chat_dataset  # recognises the format and the shape
+  data_files: ${sample:requests.jsonl}
+  train_on_input: false
+
+loss:
+  _component_: tunekit.losses.ChunkedCrossEntropy
+optimizer:
+  _component_: torch.optim.AdamW
+  lr: 3e-4
+  weight_decay: 0.01
+  fused: true
+lr_scheduler:
+  _component_: tunekit.optim.cosine_with_warmup
+  num_warmup_steps: null  # a small share of the run
+
+epochs: 1
+batch_size: 2
+gradient_accumulation_steps: 4
+device: auto
+dtype: bf16
+save_adapter_weights_only: true  # `tunekit export` merges it into the base
