@@ -72,3 +72,26 @@ hooks: []                         # further components to call during training
 profiler:
   _component_: tunekit.training.Profiler
   enabled: false
+
+# Read only by `tunekit autotune`
+autotune:
+  # What to try: auto, one value, a list, or {min: 2, max: 8}. These take the place of the same keys under plan.
+  replicate: auto
+  shard: auto
+  shard_stage: auto
+  tensor: auto
+  pipeline: auto
+  micro_batch_size: auto          # rows, which become plan.microbatch_tokens
+  recompute: auto
+  invalid_strategy: []            # patterns to leave out, such as stage3_mp*
+  schedule_prior: []              # patterns to try first
+  need_baseline: false            # start from the plan that needs the least memory
+  metric: samples_per_second      # tokens_per_second, or a number in each step's metrics
+  direction: null                 # maximize or minimize; null minimizes seconds, loss and peak_memory_bytes
+  trial_steps: 3                  # timed steps in a trial
+  task_limit: 100                 # trials in all
+  max_time_per_task: 30m          # a trial that takes longer has failed
+  max_search_time: null           # no trial starts after this
+  memory_limit: null              # for each device, such as 24GB; null is what is free
+  run_best: false                 # go on to train with the winner
+  estimate_devices: null          # run nothing, and list the layouts that would fit so many devices

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from tunekit import bundled, world
-from tunekit.compat import olive, torchtune
+from tunekit.compat import olive, paddle, torchtune
 from tunekit.config import Config, files, settings
 from tunekit.config.node import COMPONENT, join, unread_keys
 from tunekit.disk import user_path
@@ -23,6 +23,18 @@ _MODEL_KEYS = ("model", "tokenizer", "checkpointer")
 _DRAWN, _FACTORS = ("seed", "start_date"), {"batch_size", "gradient_accumulation_steps"}
 
 
+class Loaded(NamedTuple):
+    cfg: Config
+    chosen: set[str]  # the keys that the user set for the recipe to read
+    drawn: set[str]  # the keys that were left open, and may get other values next time
+    notes: list[str]
+
+    def announced(self) -> Config:
+        for message in self.notes:
+            note(message)
+        return self.cfg
+
+
 def load_config(
     path: str | Path, overrides: Iterable[str] = (), *, defaults: Mapping[str, Any] | None = None
 ) -> Config:
@@ -30,7 +42,12 @@ def load_config(
 
     `overrides` are `key=value` and `~key` strings. `defaults` adds a recipe's own top-level keys.
     """
-    return _load(path, overrides, _defaults(defaults))[0]
+    return _load(path, overrides, _defaults(defaults), world.size()).announced()
+
+
+def load_for(recipe: ModuleType, config: str, overrides: Iterable[str], processes: int) -> Loaded:
+    """The config as the recipe would get it in a run of so many processes."""
+    return _load(config, overrides, _defaults(getattr(recipe, "DEFAULTS", None)), processes)
 
 
 def load_recipe(name: str) -> ModuleType:
@@ -50,8 +67,8 @@ def load_recipe(name: str) -> ModuleType:
 def build(recipe_name: str, config: str, overrides: Iterable[str]) -> Any:
     """What the recipe builds from the config. A setting that would be ignored is an error."""
     recipe = load_recipe(recipe_name)
-    defaults = _defaults(getattr(recipe, "DEFAULTS", None))
-    cfg, chosen = _load(config, overrides, defaults)
+    loaded = load_for(recipe, config, overrides, world.size())
+    cfg = Config({key: value for key, value in loaded.announced().to_dict().items() if key != "autotune"})
     if world.size() > 1:  # each process has drawn its own
         cfg = Config(cfg.to_dict() | world.gathered(cfg.pick("output_dir", "global_batch_size", *_DRAWN))[0])
     run = recipe.build(cfg)
@@ -59,7 +76,7 @@ def build(recipe_name: str, config: str, overrides: Iterable[str]) -> Any:
         raise UserError(f"build(cfg) in {recipe_name} must return a Trainer, or something else with a run() method.")
     if world.size() > 1 and not hasattr(run, "engine"):
         raise UserError(f"{recipe_name} runs in one process. Remove the flags before it.")
-    if ignored := chosen.intersection(unread_keys(cfg)):
+    if ignored := loaded.chosen.intersection(unread_keys(cfg)):
         raise UserError(f"The recipe {recipe_name} never reads '{min(ignored)}'. Remove it, or read it in the recipe.")
     if hasattr(folder := getattr(run, "folder", None), "recipe"):
         folder.recipe = recipe_name  # type: ignore[union-attr]  # for the command that resumes
@@ -72,12 +89,12 @@ def _defaults(recipe_defaults: Mapping[str, Any] | None) -> dict[str, Any]:
     return files.read_yaml(bundled.DEFAULTS) | copy.deepcopy(dict(recipe_defaults or {}))
 
 
-def _load(name: str | Path, overrides: Iterable[str], defaults: dict[str, Any]) -> tuple[Config, set[str]]:
-    """The config, and the keys that the user chose for the recipe to read."""
+def _load(name: str | Path, overrides: Iterable[str], defaults: dict[str, Any], processes: int) -> Loaded:
     path = bundled.find_config(str(name))
     written = read_json(path) if path.suffix.lower() == ".json" else files.read_yaml(path)
-    if olive.is_olive(written):
-        raise UserError(f"{path} is an Olive recipe. Convert it first: tunekit import {path} --output CONFIG.yaml")
+    if olive.is_olive(written) or paddle.is_paddle(written):
+        kind = "an Olive recipe" if olive.is_olive(written) else "a Paddle auto-tuner file"
+        raise UserError(f"{path} is {kind}. Convert it first: tunekit import {path} --output CONFIG.yaml")
     if base := written.get("base_model"):
         written |= {key: _refer_to_base(written[key], str(base)) for key in _MODEL_KEYS if key in written}
     values = copy.deepcopy(written)
@@ -102,11 +119,10 @@ def _load(name: str | Path, overrides: Iterable[str], defaults: dict[str, Any]) 
         if "output_dir" not in overridden and path.name == "config.yaml" and recorded_settings(path.parent):
             native["output_dir"] = str(path.parent)  # a run's own config, wherever the folder is now
         native |= _drawn(native)
-    cfg = settings.settle({key: value for key, value in native.items() if key in defaults}, world.size())
-    for message in (*notes, *_outranked(cfg.to_dict(), values, overridden)):
-        note(message)
+    cfg = settings.settle({key: value for key, value in native.items() if key in defaults}, processes)
+    notes = [*notes, *_outranked(cfg.to_dict(), values, overridden, processes)]
     chosen = {key for key, value in values.items() if key in defaults and value != defaults[key]}
-    return cfg, chosen - variables - settings.CONSUMED
+    return Loaded(cfg, chosen - variables - settings.CONSUMED, {key for key in _DRAWN if native[key] is None}, notes)
 
 
 def _drawn(values: dict[str, Any]) -> dict[str, Any]:
@@ -145,13 +161,13 @@ def _check_section(value: Any, default: Any, path: str) -> None:
             _check_section(item, default[key], join(path, key))
 
 
-def _outranked(settled: dict[str, Any], given: dict[str, Any], overridden: set[str]) -> Iterator[str]:
+def _outranked(settled: dict[str, Any], given: dict[str, Any], overridden: set[str], processes: int) -> Iterator[str]:
     """Notes on keys that look as if they decide something, where another key does."""
     # Someone who overrides global_batch_size alone knows that it wins.
     # Someone who resumes cannot change it.
     knows = "global_batch_size" in overridden or settled["resume_from_checkpoint"]
     meant = _FACTORS & (overridden if knows else given.keys())
-    if meant and settled["global_batch_size"] != settings.implied_batch_size(settled, world.size()):
+    if meant and settled["global_batch_size"] != settings.implied_batch_size(settled, processes):
         yield (
             f"A step has global_batch_size={settled['global_batch_size']} examples, whatever batch_size and "
             "gradient_accumulation_steps say. Set global_batch_size=null to let them decide."

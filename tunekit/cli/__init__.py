@@ -35,6 +35,7 @@ def main() -> None:
 for command in (
     runs.run,
     runs.check,
+    runs.autotune,
     runs.validate,
     results.chat,
     results.report,

@@ -96,7 +96,7 @@ def download(repo: str, output_dir: Path | None, hf_token: str | None, ignore_pa
 @click.option("--output", required=True, metavar="CONFIG.yaml")
 @click.option("-f", "--force", is_flag=True, help="Replace the output if it exists.")
 def import_config(file: str, output: str, force: bool) -> None:
-    """Turn an Olive recipe into a native config."""
+    """Turn an Olive recipe or a Paddle auto-tuner file into a native config."""
     from tunekit.compat.importing import import_file
     from tunekit.disk import replace_text
     from tunekit.launch import load_config
@@ -118,6 +118,5 @@ def import_config(file: str, output: str, force: bool) -> None:
         raise UserError(f"Cannot write {target}: {getattr(error, 'strerror', None) or error}.") from error
     for message in imported.notes:
         note(message)
-    click.echo(
-        f"Wrote {target}. To run it:\n  {shlex.join(['tunekit', 'run', imported.recipe, '--config', str(target)])}"
-    )
+    command = shlex.join(["tunekit", *imported.command, imported.recipe, "--config", str(target)])
+    click.echo(f"Wrote {target}. To run it:\n  {command}")

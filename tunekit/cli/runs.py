@@ -1,4 +1,4 @@
-"""Commands that take a config: run it, check it, validate it."""
+"""Commands that take a config: run it, tune it, check it, validate it."""
 
 import json
 import sys
@@ -28,13 +28,32 @@ _overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE | ~KEY]..
 def run(recipe: str, config: str, overrides: tuple[str, ...]) -> None:
     """Run RECIPE, a bundled name or a .py file. Before it, --nproc-per-node 4 runs it on four devices."""
     if flags := torchrun.given_flags():
-        torchrun.start(flags, [recipe, "--config", config, *overrides])
+        torchrun.start(flags, ["run", recipe, "--config", config, *overrides])
         return
     from tunekit import launch
     from tunekit.cli.worker import among_others
 
     with among_others():
         launch.build(recipe, config, overrides).run()
+
+
+@click.command(cls=torchrun.TakesTorchrunFlags, options_metavar="[TORCHRUN FLAGS]")
+@_recipe
+@_config
+@_overrides
+def autotune(recipe: str, config: str, overrides: tuple[str, ...]) -> None:
+    """Find the fastest plan that fits, by timing short trials.
+
+    It writes history.csv and best.yaml into output_dir. `tunekit cat defaults` lists its settings, under autotune.
+    """
+    if flags := torchrun.given_flags():
+        torchrun.start(flags, ["autotune", recipe, "--config", config, *overrides])
+        return
+    from tunekit.autotune.command import tune
+    from tunekit.cli.worker import among_others
+
+    with among_others():
+        tune(recipe, config, overrides)
 
 
 @click.command()

@@ -26,7 +26,9 @@ class TakesTorchrunFlags(click.Command):
             recipe_at = len(args) - len(parser.parse_args(args).training_script_args) - 1
             ctx.meta[_FLAGS], args = args[:recipe_at], args[recipe_at:]
         if late := next((each for each in args if each.startswith(("--nproc", "--nnodes"))), None):
-            raise UserError(f"Put {late} and torchrun's other flags before the recipe, straight after `tunekit run`.")
+            raise UserError(
+                f"Put {late} and torchrun's other flags before the recipe, straight after `tunekit {self.name}`."
+            )
         return super().parse_args(ctx, args)
 
 
@@ -35,7 +37,7 @@ def given_flags() -> list[str]:
 
 
 def start(flags: list[str], arguments: list[str]) -> None:
-    """Run `tunekit run` with `arguments` in each process, and end as they do."""
+    """Run `tunekit` with `arguments` in each process, and end as they do."""
     import torch
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -44,7 +46,7 @@ def start(flags: list[str], arguments: list[str]) -> None:
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_TIME_TO_SAVE))
     forwarded = [name for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1") if hasattr(signal, name)]
     options = torchrun.parse_args(
-        [f"--signals-to-handle={','.join(forwarded)}", *flags, "--module", "tunekit", "run", *arguments]
+        [f"--signals-to-handle={','.join(forwarded)}", *flags, "--module", "tunekit", *arguments]
     )
     try:
         processes = torchrun.determine_local_world_size(options.nproc_per_node)

@@ -7,13 +7,11 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from tunekit.compat import olive, torchtune
-from tunekit.compat.reading import Ledger, Section
-from tunekit.config.files import read_yaml
+from tunekit.compat import olive, paddle, torchtune
+from tunekit.compat.reading import Ledger, Section, read_settings
 from tunekit.config.settings import CONFIG_VERSION
 from tunekit.errors import UserError
 from tunekit.terminal import printable
-from tunekit.text import read_json
 
 
 @dataclass(frozen=True)
@@ -22,6 +20,7 @@ class Imported:
     recipe: str
     config: dict[str, Any]
     notes: list[str]
+    command: tuple[str, ...] = ("run",)  # what stands before the recipe
 
     def text(self) -> str:
         heading = f"Imported from {self.origin}, for the recipe {self.recipe}."
@@ -32,13 +31,21 @@ class Imported:
 
 
 def import_file(path: Path) -> Imported:
-    values = read_yaml(path) if path.suffix.lower() in (".yaml", ".yml") else read_json(path)
+    values = read_settings(path)
     if torchtune.is_torchtune(values):
         raise UserError(f"{path} is a torchtune config, which `tunekit run` takes as it is.")
-    if not olive.is_olive(values):
-        raise UserError(f"{path} is not an Olive recipe: it has no input_model.")
+    if not olive.is_olive(values) and not paddle.is_paddle(values):
+        raise UserError(
+            f"{path} is not an Olive recipe, which has an input_model, nor a Paddle auto-tuner file, which has a "
+            "model_cfg and a run_cmd."
+        )
     ledger = Ledger()
     try:
+        if paddle.is_paddle(values):
+            config = paddle.translate(Section(values, "", ledger), path)
+            recipe = "lora_distributed" if "lora_rank" in config["model"] else "full_distributed"
+            command = "autotune", "--nproc-per-node", "auto"
+            return Imported(f"the Paddle auto-tuner file {path.name}", recipe, config, ledger.close(), command)
         config = olive.translate(Section(values, "", ledger))
         return Imported(f"the Olive recipe {path.name}", "lora_single_device", config, ledger.close())
     except UserError as error:

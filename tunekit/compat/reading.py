@@ -3,14 +3,21 @@
 import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from tunekit.config.files import read_yaml
 from tunekit.config.node import join
 from tunekit.config.registry import check_type
 from tunekit.errors import UserError
 from tunekit.recorded import escaped
+from tunekit.text import read_json
 
 REQUIRED: Any = object()
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    return read_yaml(path) if path.suffix.lower() in (".yaml", ".yml") else read_json(path)
 
 
 @dataclass

@@ -10,6 +10,7 @@ from annotated_types import Ge, Gt, Lt
 
 from tunekit.config.node import COMPONENT, Config
 from tunekit.config.registry import check_arguments, check_components, check_type
+from tunekit.config.search import check_search
 from tunekit.errors import UserError, suggest
 from tunekit.plan import DEVICE, Plan, share_count
 
@@ -50,6 +51,7 @@ TYPES: dict[str, Any] = {
     "log_every_n_steps": _Count,
     "log_peak_memory_stats": bool,
     "save_adapter_weights_only": bool,
+    "autotune": dict,
 }
 # The keys that hold components, with the number of positional arguments that recipes pass to each.
 COMPONENTS = {
@@ -102,7 +104,9 @@ def settle(values: dict[str, Any], processes: int) -> Config:
     values["plan"] = check_arguments(Plan, Config(values["plan"], "plan"))
     if values["global_batch_size"] is None:
         values["global_batch_size"] = implied_batch_size(values, processes)
-    values["time_limit"] = _seconds(values["time_limit"])
+    values["time_limit"] = _seconds(values["time_limit"], "time_limit")
+    search = values["autotune"] = check_search(values["autotune"])
+    search |= {key: _seconds(search[key], f"autotune.{key}") for key in ("max_time_per_task", "max_search_time")}
     if not re.fullmatch(DEVICE, values["device"]):
         raise UserError(f"device cannot be {values['device']!r}. Choose cpu, cuda, cuda:N, mps or auto.")
     for key in ("hooks", "metrics", "export"):
@@ -123,14 +127,15 @@ def implied_batch_size(values: Mapping[str, Any], processes: int) -> int:
     return int(values["batch_size"] * values["gradient_accumulation_steps"] * shares)
 
 
-def _seconds(limit: float | str | None) -> float | None:
+def _seconds(given: Any, key: str) -> float | None:
+    limit: float | str | None = check_type(given, TYPES["time_limit"], key)
     if not isinstance(limit, str):
         return limit
     if match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smh])", limit):
         return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2]]
     if match := re.fullmatch(r"(\d+):(\d\d):(\d\d)", limit):
         return 3600 * int(match[1]) + 60 * int(match[2]) + int(match[3])
-    raise UserError(f"time_limit cannot be {limit!r}. Write seconds, or 90m, 1.5h or 01:30:00.")
+    raise UserError(f"{key} cannot be {limit!r}. Write seconds, or 90m, 1.5h or 01:30:00.")
 
 
 def _check_is_component(key: str, node: Any) -> None:

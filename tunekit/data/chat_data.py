@@ -2,7 +2,9 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from annotated_types import Gt
 
 from tunekit.data.columns import Column
 from tunekit.data.examples import Examples
@@ -31,6 +33,7 @@ def chat_dataset(
     train_on_input: bool = False,
     last_reply_only: bool = False,
     new_system_prompt: str | None = None,
+    max_prompt_tokens: Annotated[int, Gt(0)] | None = None,
     group_column: str | None = None,
     skip_bad_rows: bool = False,
     packed: bool = False,
@@ -49,6 +52,7 @@ def chat_dataset(
         train_on_input=train_on_input,
         last_reply_only=last_reply_only,
         new_system_prompt=new_system_prompt,
+        max_prompt_tokens=max_prompt_tokens,
         group_column=group_column,
         skip_bad_rows=skip_bad_rows,
     )

@@ -13,6 +13,7 @@ FINDINGS: dict[str, tuple[Literal["dropped", "cut", "flagged"], str]] = {
     "cut_right": ("cut", "cut at tokenizer.max_seq_len; no stop token is taught at a cut"),
     "cut_at_block": ("cut", "cut at dataset.block_size"),
     "cut_left": ("cut", "cut at the start to fit tokenizer.max_seq_len"),
+    "cut_prompt": ("cut", "cut at the start of a prompt to fit dataset.max_prompt_tokens"),
     "unanswered": ("flagged", "with a trailing unanswered turn, which is removed"),
     "opening_reply": ("flagged", "with a reply as the first turn, which is kept as context and not trained"),
     "empty_prompt": ("flagged", "with an empty user turn"),

@@ -1,6 +1,7 @@
 """Turns raw rows into token examples, a batch at a time, and records what became of each."""
 
 import json
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from tunekit.data.examples import measure, stable_hash
 from tunekit.data.findings import Findings
 from tunekit.data.masks import Rendered, render_chat
 from tunekit.data.messages import as_text
-from tunekit.data.shapes import Conversation, read_row, set_system
+from tunekit.data.shapes import SRC_AND_TGT, Conversation, read_row, set_system
 from tunekit.data.sources import Record
 from tunekit.data.template import Message
 from tunekit.data.tokenizer import ChatTokenizer
@@ -32,6 +33,7 @@ class Rules:
     train_on_input: bool
     last_reply_only: bool
     new_system_prompt: str | None
+    max_prompt_tokens: int | None
     group_column: str | None
     skip_bad_rows: bool
 
@@ -97,12 +99,18 @@ class Preparation:
                 set_system(conversation, rules.new_system_prompt)
             texts = [json.dumps([conversation.tools], ensure_ascii=False)]
             texts += [_plain(turn.message) for turn in conversation.turns]
-            rendered = render_chat(
-                conversation,
-                self._tokenizer,
-                train_on_input=rules.train_on_input,
-                last_reply_only=rules.last_reply_only,
-            )
+            if rules.max_prompt_tokens:
+                _cut_prompts(conversation, rules.max_prompt_tokens, self._tokenizer)
+            if self._is_bare(conversation):
+                rendered = [Rendered(turn.message["content"]) for turn in conversation.turns]
+                conversation.flags |= set() if rendered[1].text.strip() else {"empty_reply"}
+            else:
+                rendered = render_chat(
+                    conversation,
+                    self._tokenizer,
+                    train_on_input=rules.train_on_input,
+                    last_reply_only=rules.last_reply_only,
+                )
         whole = "\0".join(texts)
         if self._tokenizer.special_text.search(whole):
             conversation.flags.add("special_token")
@@ -113,22 +121,37 @@ class Preparation:
             group = stable_hash(value.encode()) if value else content
         return _Pending(record, conversation, rendered, (content, prompt, group))
 
+    def _is_bare(self, conversation: Conversation) -> bool:
+        """A base model learns one src and its tgt as they stand."""
+        return conversation.shape == SRC_AND_TGT and len(conversation.turns) == 2 and not self._tokenizer.has_template
+
     def _tokenise(self, batch: list[_Pending]) -> Iterator[tuple[Example, tuple[int, ...]]]:
         encoded = iter(self._tokenizer.vocabulary.encode([each.text for row in batch for each in row.rendered]))
         for record, conversation, rendered, hashes in batch:
-            if conversation.text is None:
+            count = len(rendered)
+            if self._is_bare(conversation):
+                # Tokenised apart, since at inference the prompt is tokenised alone.
+                prompt, reply, count = next(encoded).ids, next(encoded).ids, 1
+                tokens = _whole_text(prompt + reply, self._tokenizer).tokens
+                reply_start = len(_opened(prompt, self._tokenizer))
+                sequences = [
+                    TokenSequence(tokens, (np.arange(len(tokens)) >= reply_start) | self._rules.train_on_input)
+                ]
+            elif conversation.text is None:
                 sequences = [_masked(each, last := next(encoded)) for each in rendered]
                 reply_start = last.token_at(rendered[-1].reply_start)
             else:
                 sequences = [_whole_text(next(encoded).ids, self._tokenizer)]
                 reply_start = min(len(sequences[0]) // 2, TEXT_PROMPT_TOKENS)
             sequences, outcome = _limited(sequences, self._tokenizer)
+            if outcome:  # a row counts as cut only once
+                conversation.flags.discard("cut_prompt")
             for reason in filter(None, [outcome, *(conversation.flags if sequences else ())]):
                 self._note(reason, record)
             if sequences:
                 example = Example(sequences, record.row)
                 origin = self._origins.setdefault(record.counted_in, len(self._origins))
-                if outcome == "cut_left" or len(sequences) < len(rendered) or reply_start >= len(sequences[-1]):
+                if outcome == "cut_left" or len(sequences) < count or reply_start >= len(sequences[-1]):
                     reply_start = 0
                 yield example, (*measure(example), reply_start, *hashes, origin, record.number)
 
@@ -156,12 +179,25 @@ def _masked(rendered: Rendered, encoded: Encoded) -> TokenSequence:
 
 def _whole_text(ids: list[int], tokenizer: ChatTokenizer) -> TokenSequence:
     """A plain text between the model's opening and stop tokens, unless it brings its own."""
-    opening, closing = tokenizer.vocabulary.opening, tokenizer.own_stop_ids[:1]
-    if ids[: len(opening)] != opening:
-        ids = opening + ids
+    ids, closing = _opened(ids, tokenizer), tokenizer.own_stop_ids[:1]
     if ids[-1:] != closing:
         ids = ids + closing
     return TokenSequence(np.array(ids), np.ones(len(ids), bool))
+
+
+def _opened(ids: list[int], tokenizer: ChatTokenizer) -> list[int]:
+    opening = tokenizer.vocabulary.opening
+    return ids if ids[: len(opening)] == opening else opening + ids
+
+
+def _cut_prompts(conversation: Conversation, limit: int, tokenizer: ChatTokenizer) -> None:
+    """The text is cut, and not the sequence, so that the template's own tokens stay."""
+    for message in (turn.message for turn in conversation.turns if turn.message["role"] == "user"):
+        if len((text := message["content"]).encode()) >= limit:  # a token has at least a byte
+            ids, token_at = tokenizer.vocabulary.encode([text])[0]
+            if len(ids) > limit:
+                message["content"] = text[bisect_left(range(len(text)), len(ids) - limit, key=token_at) :]
+                conversation.flags.add("cut_prompt")
 
 
 def _limited(sequences: list[TokenSequence], tokenizer: ChatTokenizer) -> tuple[list[TokenSequence], str | None]:

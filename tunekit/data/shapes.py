@@ -14,7 +14,8 @@ _CHATS = ("messages", "conversations", "conversation")
 _PROMPTS = ("instruction", "prompt", "input")
 _REPLIES = ("output", "completion", "response")
 # The columns that make each shape, in the order in which they are tried.
-_SHAPES: list[tuple[str, ...]] = [*product(_CHATS), *product(_PROMPTS, _REPLIES), ("text",)]
+_SHAPES: list[tuple[str, ...]] = [*product(_CHATS), *product(_PROMPTS, _REPLIES), ("src", "tgt"), ("text",)]
+SRC_AND_TGT = "src and tgt"
 _DEFINING = frozenset(name for shape in _SHAPES for name in shape)
 _REPLY_LIKE = frozenset({*_REPLIES, "answer", "label", "summary", "target"})
 _KNOWN = _DEFINING | _REPLY_LIKE | {"system", "history", "tools", "context", "question", "chosen", "rejected"}
@@ -43,6 +44,8 @@ def read_row(row: Mapping[str, Any], column_map: Mapping[Column, str]) -> Conver
         conversation = _read_text(columns)
     elif len(shape) == 1:
         conversation = Conversation("messages", read_turns(columns[shape[0]], shape[0]))
+    elif shape == ("src", "tgt"):
+        conversation = _read_rounds(columns)
     else:
         conversation = _read_pair(columns, *shape)
     if conversation.text is None:
@@ -92,6 +95,16 @@ def _read_pair(columns: Mapping[str, Any], question: str, reply: str) -> Convers
         return Conversation("prompt and completion", answered, prompt_turns=len(answered) - 1)
     shape = "Alpaca" if question == "instruction" else "prompt and completion"
     return Conversation(shape, history + asked + answered, prompt_turns=0 if history else len(asked))
+
+
+def _read_rounds(columns: Mapping[str, Any]) -> Conversation:
+    """PaddleNLP's rows, in which two lists are the rounds of a chat."""
+    prompts, replies = (each if isinstance(each, list) else [each] for each in (columns["src"], columns["tgt"]))
+    if None in prompts + replies:
+        raise UserError(f"'{'src' if None in prompts else 'tgt'}' is null. Fill it in, or remove the row.")
+    if len(prompts) != len(replies):
+        raise UserError(f"'src' has {len(prompts)} round(s) and 'tgt' has {len(replies)}. Give each prompt one reply.")
+    return Conversation(SRC_AND_TGT, _read_history([list(pair) for pair in zip(prompts, replies, strict=True)]))
 
 
 def _turns_of(value: Any, column: str, role: str) -> list[Turn]:
@@ -148,5 +161,6 @@ def _shape_error(row: Mapping[str, Any]) -> UserError:
         mapping = f"prompt: {texts[0]}, completion: {texts[1]}" if len(texts) > 1 else f"text: {texts[0]}"
     return UserError(
         f"the columns found ({', '.join(row) or 'none'}) fit no known shape: messages, conversations, instruction "
-        f"and output, prompt and completion, or text. Say which is which, as in dataset.column_map='{{{mapping}}}'."
+        "and output, prompt and completion, src and tgt, or text. "
+        f"Say which is which, as in dataset.column_map='{{{mapping}}}'."
     )

@@ -96,6 +96,10 @@ class ChatTokenizer:
         _check_settings(settings, self._template.names if self._template else set())
 
     @property
+    def has_template(self) -> bool:
+        return self._template is not None
+
+    @property
     def template(self) -> ChatTemplate:
         if self._template is None:
             raise UserError(
