@@ -47,6 +47,7 @@ class Children:
     @contextmanager
     def watching_signals(self) -> Iterator[None]:
         wanted = [each for each in _SIGNALS if signal.getsignal(each) != signal.SIG_IGN or each == signal.SIGINT]
+        wanted *= threading.current_thread() is threading.main_thread()
         before = {each: signal.signal(each, lambda number, _: setattr(self, "_signal", number)) for each in wanted}
         try:
             yield

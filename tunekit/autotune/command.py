@@ -13,6 +13,7 @@ from tunekit import bundled, launch, world
 from tunekit.autotune import record
 from tunekit.autotune.children import Children
 from tunekit.autotune.planning import show_layouts
+from tunekit.autotune.rules import Trial
 from tunekit.autotune.search import Searcher, write_config
 from tunekit.autotune.space import Candidate, candidates
 from tunekit.autotune.survey import Estimate, Estimator, Survey, survey
@@ -94,6 +95,7 @@ def _search(recipe: str, config: str, settings: dict[str, Any], search: Search, 
             raise UserError(f"The search would replace its own config, {config}. Set output_dir to another folder.")
         if search.run_best and not settings["resume_from_checkpoint"]:
             RunFolder(folder).refuse_if_used()
+        _earlier_trials(folder, _identity(recipe, settings))  # what can be refused at once, is
 
     children = Children()
     with children.watching_signals(), ExitStack() as stack:
@@ -104,7 +106,12 @@ def _search(recipe: str, config: str, settings: dict[str, Any], search: Search, 
         state = record.State(_identity(recipe, settings) | found.facts)
         if world.is_leader():
             stack.enter_context(record.claimed(folder))
-            state = _resumed(folder, state, search)
+            patience = search.max_time_per_task or float("inf")
+            for trial in _earlier_trials(folder, state.identity):
+                if trial.outcome != "timed out" or trial.wall_seconds >= patience:
+                    state.trials.append(trial)
+            if state.trials:
+                note(f"Resuming the search in {folder}, after {len(state.trials)} trial(s).")
         try:
             return Searcher(recipe, settings, estimates, world.gathered(state)[0]).run(children, scratch)
         except Suspended:
@@ -132,18 +139,14 @@ def _fitting(found: Survey, search: Search, count: int) -> dict[Candidate, Estim
     return fitting
 
 
-def _resumed(folder: Path, fresh: record.State, search: Search) -> record.State:
+def _earlier_trials(folder: Path, identity: dict[str, Any]) -> list[Trial]:
     state = record.read_state(folder)
     # After a search in which nothing worked, the user has mended something.
     if state is None or (state.finished and not any(trial.outcome == "ok" for trial in state.trials)):
-        return fresh
-    if state.trials and (changed := state.differences(fresh.identity)):
+        return []
+    if state.trials and (changed := state.differences(identity)):
         raise UserError(
             f"The search in {folder} cannot go on, because its trials differ in {', '.join(changed)}. "
             "Undo that, or set output_dir to a new folder."
         )
-    patience = search.max_time_per_task or float("inf")
-    fresh.trials = [each for each in state.trials if each.outcome != "timed out" or each.wall_seconds >= patience]
-    if fresh.trials:
-        note(f"Resuming the search in {folder}, after {len(fresh.trials)} trial(s).")
-    return fresh
+    return state.trials

@@ -42,7 +42,9 @@ class Searcher:
         self._save()
         while candidate := next_candidate(list(self._estimates), self._eligible(), search):
             if limit := self._limit_reached():
-                console.print(f"The search stops at autotune.{limit}. Raise that and run it again to go on.")
+                console.print(
+                    f"The search stops at autotune.{limit}. To go on, raise it and set output_dir={self._folder}."
+                )
                 break
             state.trials.append(trial := self._try(candidate, children, scratch))
             self._save()

@@ -16,6 +16,7 @@ _NO_EFFECT = {
         *("tensor_parallel_degree", "pipeline_parallel_degree", "sharding_parallel_degree", "sharding"),
         *("recompute", "recompute_granularity", "per_device_train_batch_size", "gradient_accumulation_steps"),
     ),
+    "tunekit cuts its own micro-batches": ("per_device_eval_batch_size", "eval_accumulation_steps"),
     "the final run always saves its result": ("benchmark", "autotuner_benchmark", "do_export"),
     "no batch is ever padded": ("zero_padding", "intokens", "pad_to_max_length"),
     "tunekit picks its own kernels": (
@@ -23,15 +24,18 @@ _NO_EFFECT = {
         *("tensor_parallel_config", "pipeline_parallel_config", "sharding_parallel_config", "tensor_parallel_output"),
     ),
     "frozen weights are held in dtype, and trained ones in fp32": ("fp16_opt_level", "amp_master_grad", "scale_loss"),
-    "validation measures the loss": ("eval_accumulation_steps", "metric_for_best_model", "eval_with_do_generation"),
+    "validation measures the loss": ("metric_for_best_model", "eval_with_do_generation"),
     "the last step is saved, and the best is kept as a checkpoint": ("load_best_model_at_end",),
     "tunekit has its own log and checkpoints": ("disable_tqdm", "skip_memory_metrics", "unified_checkpoint"),
 }
 
 
 def training_config(parameters: Section) -> Node:
-    for why, keys in _NO_EFFECT.items():
-        parameters.ignore(why, *keys)
+    idle = {
+        why: [key for key in keys if parameters.unread.pop(key, None) is not None] for why, keys in _NO_EFFECT.items()
+    }
+    if listed := "; ".join(f"{', '.join(keys)} ({why})" for why, keys in idle.items() if keys):
+        parameters.ledger.notes.append(f"In {parameters.path}, these have no effect: {listed}.")
     parameters.only("do_train", True, 1)
     folder = parameters.take("dataset_name_or_path", str)
     lora, validates = parameters.take("lora", bool, False), parameters.take("do_eval", bool, False)
