@@ -123,7 +123,7 @@ def test_a_renamed_or_absent_file_of_parameters():
         ({"model_cfg": {}}, {}, "model_cfg.global_batch_size is missing"),
         ({"metric_cfg": {"name": "mfu"}}, {}, "metric_cfg.name is 'mfu'"),
         ({"invalid_strategy": ["ep2"]}, {}, "'ep2' is not a term"),
-        ({"dp_degree": "all"}, {}, "dp_degree cannot be 'all'"),
+        ({"dp_degree": "all"}, {}, "dp_degree: 'all' is not allowed. Choose from: auto"),
     ],
 )
 def test_what_cannot_be_carried_over_is_refused(tuner, parameters, message):

@@ -66,7 +66,7 @@ def _search(tuner: Section) -> Node:
     tuner.ignore("models are fetched before the first trial", "warmup_time")
     tuner.ignore("the command line gives the devices", "num_gpus", "nodes", "gpus_per_node")
     metric = tuner.section("metric_cfg")
-    upwards = metric.take("OptimizationDirection", str, "" if metric.unread else "Maximize") == "Maximize"
+    upwards = metric.take("OptimizationDirection", str, "" if metric.unread else "Maximize").lower() == "maximize"
     if not upwards:
         tuner.ledger.notes.append("OptimizationDirection is not 'Maximize', so the lowest value wins, as in Paddle.")
     return {
@@ -78,14 +78,17 @@ def _search(tuner: Section) -> Node:
         "metric": metric.choose("name", _METRICS, "interval_samples_per_second"),
         "direction": "maximize" if upwards else "minimize",
         "task_limit": tuner.take("task_limit", int, 100),
-        "max_time_per_task": tuner.take("max_time_per_task", int | float, 1800),
-        "max_search_time": tuner.take("max_search_time", int | float),
+        "max_time_per_task": tuner.take("max_time_per_task", float, 1800.0),
+        "max_search_time": tuner.take("max_search_time", float),
         "run_best": tuner.take("run_best", bool, True),
     }
 
 
 def _dimension(tuner: Section, key: str) -> Any:
-    return "auto" if _is_auto(tuner, key) else tuner.take(key, int | list[int] | dict[str, int], 1)
+    if _is_auto(tuner, key):
+        return "auto"
+    is_word = isinstance(value := tuner.unread.get(key), str) and not value.isdecimal()
+    return tuner.take(key, Literal["auto"] if is_word else int | list[int] | dict[str, int], 1)
 
 
 def _recompute(tuner: Section) -> Any:

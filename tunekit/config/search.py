@@ -90,6 +90,8 @@ def _dimension(value: Any, kind: Any, path: str) -> Any:
         return value
     if value in (None, [], {}):
         raise UserError(f"{path} leaves nothing to try. Write auto, a value or a list of values.")
+    if isinstance(value, str) and not value.isdecimal() and kind is not Recompute:
+        raise UserError(f"{path} cannot be {value!r}. Write auto, a number, or a list such as [1, 2].")
     if isinstance(value, Mapping) and kind is not Recompute:
         return check_type(value, dict[Literal["min", "max"], kind], path)
     return [check_type(each, kind, path) for each in (value if isinstance(value, list) else [value])]
