@@ -223,6 +223,7 @@ def test_failed_trials_are_recorded_and_the_winner_trains(model_of):
     ]
     assert float(history()[0]["rows"]) == 4
     assert sorted(os.listdir("out")) == [".lock", "best.yaml", "history.csv", "search.json", "trials"]
+    assert sorted(os.listdir("out/trials")) == ["1.log", "2.log", "3.log", "4.log"]
 
     assert "differ in global_batch_size" in refused("autotune", *arguments, "global_batch_size=8")
     assert "replace its own config" in refused("autotune", "mine.py", "--config", "out/best.yaml")
@@ -263,7 +264,7 @@ def test_an_interrupt_ends_a_hanging_trial_and_the_same_command_goes_on(model_of
 def test_two_machines_share_one_search_and_outlive_a_crash(model_of):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         flags = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={spare.getsockname()[1]}"]
-    space = ["autotune.replicate=2", "autotune.micro_batch_size=2", "autotune.recompute=[none, layer]"]
+    space = ["autotune.pipeline=2", "autotune.micro_batch_size=2", "autotune.recompute=[none, layer]"]
     arguments = job(model_of("qwen2"), *space, mishaps(none="segfault"))
     command = [sys.executable, "-m", "tunekit", "autotune", *flags]
     launchers = [subprocess.Popen([*command, f"--node-rank={rank}", *arguments]) for rank in range(2)]

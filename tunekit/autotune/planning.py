@@ -13,13 +13,14 @@ from tunekit.plan import DEGREES
 from tunekit.terminal import console, gigabytes, note
 
 _PER_MACHINE = 8  # devices, at the most
+_HEADROOM = 0.9  # no trial checks these estimates
 
 
 def show_layouts(estimator: Estimator, search: Search, devices: int, limit: int) -> None:
     rows = estimator.trainer.data.global_batch_size
     per_machine = max(count for count in range(1, _PER_MACHINE + 1) if devices % count == 0)
     groups = groupby(candidates(search, devices, per_machine, rows), lambda each: (each.layout, each.shard_stage))
-    found = dict(filter(None, (_first_to_fit(estimator, group, limit) for _, group in groups)))
+    found = dict(filter(None, (_first_to_fit(estimator, group, _HEADROOM * limit) for _, group in groups)))
     for reason in dict.fromkeys(estimator.refusals.values()):
         note(f"Left out: {reason}")
     if not found:
@@ -42,7 +43,7 @@ def show_layouts(estimator: Estimator, search: Search, devices: int, limit: int)
     console.print(f"As overrides, the first row is:\n  {overrides}")
 
 
-def _first_to_fit(estimator: Estimator, group: Iterable[Candidate], limit: int) -> tuple[Candidate, Estimate] | None:
+def _first_to_fit(estimator: Estimator, group: Iterable[Candidate], limit: float) -> tuple[Candidate, Estimate] | None:
     """Of one layout's candidates, the one with the least recomputing and then the most rows; or else the leanest."""
     *others, leanest = sorted(group, key=lambda each: (LEVELS.index(each.recompute), -each.micro_batch_size))
     if (least := estimator.estimate(leanest)) is None:

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from tunekit.autotune.space import Candidate
 from tunekit.autotune.survey import Estimate
 from tunekit.autotune.trial import measure
 from tunekit.config.search import Search
-from tunekit.disk import user_path
+from tunekit.disk import remove, user_path
 from tunekit.errors import UserError, suggest
 from tunekit.terminal import console
 
@@ -24,6 +25,17 @@ def write_config(settings: Mapping[str, Any], scratch: Path, **changes: Any) -> 
     """Children read a copy of the settings, so that editing the user's file cannot change a search midway."""
     (path := scratch / "settings.yaml").write_text(record.as_yaml({**settings, **changes}), "utf-8")
     return str(path)
+
+
+@contextmanager
+def _without(folder: Path) -> Iterator[None]:
+    """Removes it before as well, since a search that was killed leaves it behind."""
+    clear = partial(remove, folder) if world.is_leader() else lambda: None
+    clear()
+    try:
+        yield
+    finally:
+        clear()
 
 
 class Searcher:
@@ -65,10 +77,10 @@ class Searcher:
     def _try(self, candidate: Candidate, children: Children, scratch: Path) -> Trial:
         search, (tokens, memory) = self._search, self._estimates[candidate]
         number = 1 + max((trial.number for trial in self._state.trials), default=0)
-        apart = {"output_dir": str(scratch / f"trial_{number}"), "resume_from_checkpoint": False}
-        config = write_config(self._with(candidate, tokens), scratch, **apart)
+        own = self._folder / record.LOGS / ".running"  # a split model asks for a folder that all machines see
+        config = write_config(self._with(candidate, tokens), scratch, output_dir=str(own), resume_from_checkpoint=False)
         started = time.monotonic()
-        with display.running(number, candidate, self._history(), search.metric):
+        with _without(own), display.running(number, candidate, self._history(), search.metric):
             call = partial(measure, self._recipe, config, search.trial_steps)
             ending = children.together(call, search.max_time_per_task)
         cause = ending.cause.encode(errors="replace").decode()
