@@ -66,8 +66,9 @@ class Searcher:
 
         console.print(display.table(self._history(), search.metric), soft_wrap=False)
         if (best := self._best()) is None:
+            last = [f"The last: {display.result(each, search.metric).rstrip('.')}. " for each in self._eligible()[-1:]]
             raise UserError(
-                f"No trial succeeded. The last: {display.result(self._eligible()[-1], search.metric).rstrip('.')}. "
+                f"No trial succeeded with these settings. {''.join(last)}"
                 f"{self._folder / record.HISTORY} has each cause, and {self._folder / record.LOGS} the logs."
             )
         count = f"{len(state.trials)} trial{'s' * (len(state.trials) > 1)}"
