@@ -75,7 +75,8 @@ class Children:
         self, call: Callable[[], Any] | None, environment: dict[str, str], time_limit: float | None, *, logged: bool
     ) -> Ending:
         with tempfile.TemporaryDirectory(prefix="tunekit-") as scratch:
-            folder, started, failing = Path(scratch), time.monotonic(), False
+            folder, started = Path(scratch), time.monotonic()
+            faults: list[Ending] = []
             with _child(call, folder, environment, logged) if call else nullcontext() as child:
                 while True:
                     ending = _ending_of(child, folder) if child else Ending("ok")
@@ -85,10 +86,10 @@ class Children:
                     signals, endings = zip(*world.gathered((self._signal, ending)), strict=True)
                     if any(signals):
                         raise Suspended(128 + max(signals))
-                    faults = [each for each in endings if each and each.outcome != "ok"]
-                    if failing or all(endings):
+                    was_failing = bool(faults)  # a fault gets one more look: the first to be seen need not be the cause
+                    faults += [each for each in endings if each and each.outcome != "ok"]
+                    if was_failing or all(endings):
                         break
-                    failing = bool(faults)  # one more look, since the first to be seen need not be the cause
                     time.sleep(_BEAT)
             if logged:
                 logs = world.gathered((folder / "log").read_bytes()[-_LOG_BYTES:].decode(errors="replace"))
