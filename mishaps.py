@@ -1,6 +1,10 @@
-
-import os, psutil, signal, time
+import os
+import signal
+import time
 from pathlib import Path
+
+import psutil
+
 
 class Mishap:
     def __init__(self, kind: str):

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tunekit.errors import UserError
+
 
 @contextmanager
 def publishing(folder: Path) -> Iterator[Path]:
@@ -23,6 +25,14 @@ def publishing(folder: Path) -> Iterator[Path]:
         sync(folder.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def refuse_unless_free(folder: Path, setting: str) -> None:
+    """What is published takes its folder's place, so that folder must be new or empty, and replaceable."""
+    if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} exists, and tunekit never overwrites it. Set {setting} to a new folder.")
+    if folder.resolve() == Path.cwd() or os.path.ismount(folder):
+        raise UserError(f"A new folder cannot take the place of {folder}. Set {setting} to a new folder inside it.")
 
 
 def remove(folder: Path) -> None:

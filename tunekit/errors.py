@@ -8,6 +8,10 @@ class UserError(Exception):
     """A fault in a config, a file or a command. The message names the cause and the fix."""
 
 
+class Missing(UserError):
+    """A file or a download that a run needs is not at hand."""
+
+
 class Suspended(SystemExit):
     """Every process of the run raises it, after the same step."""
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from tunekit.cli import files, results, runs
+from tunekit.cli import files, results, runs, tokens
 from tunekit.errors import UserError
 
 __all__ = ["main"]
@@ -40,6 +40,7 @@ for command in (
     results.chat,
     results.report,
     results.export,
+    tokens.tokenize,
     files.import_config,
     files.ls,
     files.cp,

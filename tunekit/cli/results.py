@@ -102,9 +102,9 @@ def export(source: str, kind: str, output: str, checkpoint: str | None, **option
     import inspect
     import signal
 
-    from tunekit.disk import user_path
+    from tunekit.disk import refuse_unless_free, user_path
     from tunekit.export import GGUF, HF, ONNX
-    from tunekit.export.base import DTYPE_ALIASES, refuse_unless_free
+    from tunekit.export.base import DTYPE_ALIASES
     from tunekit.generation.loading import describe_trained
 
     component = next(each for each in (HF, ONNX, GGUF) if each.name == kind)

@@ -46,6 +46,8 @@ def measure(example: Example) -> tuple[int, ...]:
 class Examples(Sequence[Example]):
     """Nothing is read before the first use."""
 
+    all_alike = False  # one entry then stands for every example, of which there may be too many to list
+
     @property
     @abstractmethod
     def entries(self) -> np.ndarray:
@@ -108,6 +110,8 @@ class Joined(Examples):
     """Several datasets, one after another."""
 
     def __init__(self, parts: Sequence[Examples]) -> None:
+        if any(part.all_alike for part in parts):
+            raise UserError("Token files cannot be mixed with other datasets. List all the files under one `paths`.")
         self._parts = parts
 
     @cached_property
@@ -141,5 +145,5 @@ def as_examples(data: Any) -> Examples:
     if not hasattr(data, "__len__") or not hasattr(data, "__getitem__"):
         raise UserError(f"A dataset must be a sequence of tunekit.Example values, not {type(data)}.")
     if isinstance(data, list) and data and not isinstance(data[0], Example | dict):
-        return Joined([as_examples(part) for part in data])
+        return Joined([as_examples(part) for part in data]) if len(data) > 1 else as_examples(data[0])
     return Listed(data)

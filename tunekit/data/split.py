@@ -22,9 +22,14 @@ def hold_out(dataset: Any, fraction: float | None = None, validation: Any = None
     that is 5%, but at most about 500 rows, and none of fewer than 40.
     """
     whole = as_examples(dataset)
+    if (whole.all_alike and fraction) or (validation is not None and as_examples(validation).all_alike):
+        raise UserError(
+            "Token files are not split or validated by rows. Remove val_fraction and dataset_val, and list the "
+            "held-out files under `evaluators`, as a tunekit.evaluation.Perplexity."
+        )
     if validation is not None:
         return whole, _as_validation(as_examples(validation))
-    if fraction == 0:
+    if fraction == 0 or whole.all_alike:
         return whole, Listed([])
 
     @cache

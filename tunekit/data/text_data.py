@@ -104,7 +104,7 @@ class _Blocks:
     def _tokenised(self, records: Iterable[Record]) -> Iterator[tuple[list[int], Record]]:
         remaining, findings = iter(records), self._findings
         while batch := list(islice(remaining, _BATCH_ROWS)):
-            texts = list(map(self._text, batch))
+            texts = [text_of(record, self._rules.column) for record in batch]
             encoded = self._vocabulary.encode([self._before + text + self._after for text in texts])
             for record, text, (ids, _) in zip(batch, texts, encoded, strict=True):
                 findings.rows_read += 1
@@ -114,10 +114,11 @@ class _Blocks:
                 else:
                     findings.add("no_reply", record.counted_in, record.number)
 
-    def _text(self, record: Record) -> str:
-        try:
-            if record.problem:
-                raise UserError(record.problem)
-            return as_text(read_columns(record.row, {"text": self._rules.column}, ())["text"])
-        except UserError as error:
-            raise UserError(f"{record.place}: {error}") from error
+
+def text_of(record: Record, column: str) -> str:
+    try:
+        if record.problem:
+            raise UserError(record.problem)
+        return as_text(read_columns(record.row, {"text": column}, ())["text"])
+    except UserError as error:
+        raise UserError(f"{record.place}: {error}") from error

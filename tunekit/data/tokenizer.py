@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from annotated_types import Gt
+from annotated_types import Ge, Gt
 
 from tunekit.data.template import PROBE, ChatTemplate, with_defaults
 from tunekit.data.vocabulary import Vocabulary, load_vocabulary
@@ -34,14 +34,16 @@ def chat_tokenizer(
     merges_file: str | Path | None = None,
     max_seq_len: Annotated[int, Gt(1)] | None = None,
     truncation_type: Truncation = "right",
-    chat_template: str | None = None,
+    chat_template: str | Literal[False] | None = None,
     chat_template_kwargs: dict[str, Any] | None = None,
+    eos_token_id: Annotated[int, Ge(0)] | None = None,
     start_date: date | str | None = None,
 ) -> "ChatTokenizer":
     """The tokenizer of `source`, a hub id or a folder. `path` (with `merges_file`) picks the vocabulary's file.
 
     A sequence longer than `max_seq_len`, by default the model's limit, loses its `right` or `left` end, or its row is
-    dropped. `chat_template` is a Jinja file or Jinja text that replaces the model's template.
+    dropped. `chat_template` is a Jinja file or Jinja text that replaces the model's template, or false for none.
+    `eos_token_id` replaces the ids on which the model stops.
     """
     file = None if path is None else user_path(path)
     if file is not None and not file.is_file():
@@ -55,7 +57,7 @@ def chat_tokenizer(
     file = file or next((folder / name for name in _VOCABULARIES if (folder / name).is_file()), None)
     if file is None:
         raise UserError(f"{source} has no tokenizer: none of {', '.join(_VOCABULARIES)}. Set tokenizer.source.")
-    if chat_template is not None and not re.search(r"\{[{%]", chat_template):
+    if isinstance(chat_template, str) and not re.search(r"\{[{%]", chat_template):
         chat_template = read_text(user_path(chat_template))
     return ChatTokenizer(
         folder,
@@ -65,6 +67,7 @@ def chat_tokenizer(
         truncation=truncation_type,
         template=chat_template,
         settings=chat_template_kwargs or {},
+        end=eos_token_id,
         today=date.fromisoformat(str(start_date or date.today())),
     )
 
@@ -78,8 +81,9 @@ class ChatTokenizer:
         merges: Path | None,
         max_seq_len: int | None,
         truncation: Truncation,
-        template: str | None,
+        template: str | Literal[False] | None,
         settings: dict[str, Any],
+        end: int | None,
         today: date,
     ) -> None:
         self.folder, self.truncation = folder, truncation
@@ -89,7 +93,10 @@ class ChatTokenizer:
         self.max_seq_len = max_seq_len or self.model_limit
         named = self._read("special_tokens_map.json") | {key: value for key, value in self._config.items() if value}
         self.named = {key: _content(named[key]) for key in _NAMED_TOKENS if named.get(key)}
-        self._source = template or self._own_template()
+        self._source = None if template is False else template or self._own_template()
+        if end is not None and end >= self.vocabulary.size:
+            raise UserError(f"eos_token_id is {end}, but the tokenizer has only {self.vocabulary.size:,} tokens.")
+        self._end = end
         self._settings, self._today = settings, today
         # Compiled now, so that a fault in it is not blamed on a row, or found only when the model is saved.
         self._template = None if self._source is None else ChatTemplate(self._source, self.named | settings, today)
@@ -146,6 +153,8 @@ class ChatTokenizer:
     @cached_property
     def own_stop_ids(self) -> list[int]:
         """The tokens on which the model stops as it was published. The first one ends a plain text."""
+        if self._end is not None:
+            return [self._end]
         stated = [self._read("generation_config.json").get("eos_token_id"), self._model.get("eos_token_id")]
         ids = [self.vocabulary.id_of(self.named.get("eos_token", ""))]
         ids += [each for value in stated for each in (value if isinstance(value, list) else [value])]
@@ -191,6 +200,7 @@ class ChatTokenizer:
         # A family's own class would rebuild the pipeline, and for SmolLM2 that loses its splitting of digits.
         plain = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
         config: dict[str, Any] = self._config | self.named | plain
+        config.pop("chat_template", None)
         if self.saved_template is not None:
             config["chat_template"] = self.saved_template
             if not json_only:

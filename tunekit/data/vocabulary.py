@@ -34,6 +34,7 @@ class Vocabulary:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self.definition: str = tokenizer.to_str()  # as in tokenizer.json
+        self.size: int = max(tokenizer.get_vocab().values()) + 1
         added = tokenizer.get_added_tokens_decoder()
         self.special = {token.content: index for index, token in added.items() if token.special}
         probe = tokenizer.encode("a")

@@ -1,7 +1,6 @@
 """What every export does: write into a hidden folder, verify that, and only then give it its name."""
 
 import math
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
@@ -91,14 +90,6 @@ class Format(ABC):
 def require_extra(extra: str, *modules: str) -> None:
     if missing := [name for name in modules if find_spec(name) is None]:
         raise UserError(f"The {extra} export needs {', '.join(missing)}. Run: pip install 'tunekit[{extra}]'")
-
-
-def refuse_unless_free(folder: Path, setting: str) -> None:
-    """An export takes its folder's place, so that folder must be new or empty, and replaceable."""
-    if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} exists, and tunekit never overwrites it. Set {setting} to a new folder.")
-    if folder.resolve() == Path.cwd() or os.path.ismount(folder):
-        raise UserError(f"An export cannot take the place of {folder}. Set {setting} to a new folder inside it.")
 
 
 def within_range(weight: torch.Tensor, key: str) -> torch.Tensor:

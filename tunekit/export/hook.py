@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 import psutil
 
 from tunekit.adapters.swap import adapters
+from tunekit.disk import refuse_unless_free
 from tunekit.errors import UserError
-from tunekit.export.base import RECORD, Format, refuse_unless_free
+from tunekit.export.base import RECORD, Format
 from tunekit.generation.loading import Trained, describe_trained
 from tunekit.modules.backend import dtype_name
 from tunekit.terminal import gigabytes, warn

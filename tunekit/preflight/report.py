@@ -7,7 +7,6 @@ import torch
 
 from tunekit.data.examples import Examples
 from tunekit.data.findings import FINDINGS, describe
-from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.errors import UserError
 from tunekit.hub import has_weights
 from tunekit.modules.backend import Backend, absence, dtype_name
@@ -52,12 +51,13 @@ def examine(trainer: Trainer, *, download: bool) -> Report:
     train, engine, model = trainer.data.dataset, trainer.engine, trainer.model
     tokenizer, val = trainer.tokenizer, trainer.validation
     findings, entries = train.findings + val.findings, train.entries
+    each_stands_for = len(train) if train.all_alike else 1
     if not entries["targets"].any():
         raise UserError("No token of the dataset is a target, so there is nothing to learn. Check its masks.")
     if (largest := max(each.entries["largest_id"].max(initial=0) for each in (train, val))) >= model.spec.vocab_size:
         raise UserError(
-            f"The data holds the token id {largest}, but the model has only {model.spec.vocab_size:,} tokens. "
-            "Check that tokenizer.source and model.source name the same model."
+            f"The data {'may hold' if train.all_alike else 'holds'} the token id {largest}, but the model has only "
+            f"{model.spec.vocab_size:,} tokens. Check that tokenizer.source and model.source name the same model."
         )
     look_at_weights = download or has_weights(trainer.checkpointer.source)
     if look_at_weights:
@@ -67,7 +67,7 @@ def examine(trainer: Trainer, *, download: bool) -> Report:
         absence(engine.backend.device),
         *findings.warnings(),
         *_overlaps(train, val, trainer.folder.settings.get("val_fraction")),
-        _too_long(train, tokenizer),
+        _too_long(train, model.spec.context),
         _long_warmup(trainer),
         _too_big(engine.chosen.peak_memory_bytes, available),
         _slow_dtype(engine.backend),
@@ -82,9 +82,9 @@ def examine(trainer: Trainer, *, download: bool) -> Report:
         val_rows=len(val),
         shapes=findings.shapes,
         rows_by_reason={reason: findings.rows[reason] for reason in FINDINGS if reason in findings.rows},
-        tokens=int(entries["tokens"].sum()),
-        supervised_tokens=int(entries["targets"].sum()),
-        length_histogram=_histogram(entries["longest"]),
+        tokens=int(entries["tokens"].sum()) * each_stands_for,
+        supervised_tokens=int(entries["targets"].sum()) * each_stands_for,
+        length_histogram=_histogram(entries["longest"], each_stands_for),
         steps=trainer.total_steps,
         global_batch_size=trainer.data.global_batch_size,
         parameters=sum(each.numel() for each in model.parameters()),
@@ -99,10 +99,10 @@ def examine(trainer: Trainer, *, download: bool) -> Report:
     )
 
 
-def _histogram(lengths: np.ndarray) -> list[dict[str, int]]:
+def _histogram(lengths: np.ndarray, each_stands_for: int) -> list[dict[str, int]]:
     low, high = int(lengths.min()), int(lengths.max())
     width = (high - low) // _BINS + 1
-    counts = np.bincount((lengths - low) // width).tolist()
+    counts = (np.bincount((lengths - low) // width) * each_stands_for).tolist()
     return [
         {"from": low + index * width, "to": min(high, low + (index + 1) * width - 1), "rows": count}
         for index, count in enumerate(counts)
@@ -110,7 +110,7 @@ def _histogram(lengths: np.ndarray) -> list[dict[str, int]]:
 
 
 def _overlaps(train: Examples, val: Examples, fraction: float | None) -> list[str | None]:
-    repeated = np.ones(len(train), bool)
+    repeated = np.ones(len(train.entries), bool)
     repeated[np.unique(train.entries["content"], return_index=True)[1]] = False
     same = np.isin(val.entries["content"], train.entries["content"])
     same_prompt = np.isin(val.entries["prompt"], train.entries["prompt"]) & ~same
@@ -123,8 +123,7 @@ def _overlaps(train: Examples, val: Examples, fraction: float | None) -> list[st
     ]
 
 
-def _too_long(train: Examples, tokenizer: ChatTokenizer) -> str | None:
-    limit = tokenizer.model_limit or np.inf
+def _too_long(train: Examples, limit: int) -> str | None:
     return _rows(train, train.entries["longest"] > limit, f"longer than the model's own limit of {limit:,} tokens")
 
 
