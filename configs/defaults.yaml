@@ -15,6 +15,7 @@ loss:
   _component_: tunekit.losses.ChunkedCrossEntropy
 lr_scheduler: null                # null keeps the rate constant
 clip_grad_norm: null              # the largest gradient norm; null does not clip
+weight_decay_on: all              # or linear: not on biases, norms and the embedding
 
 # Length and order
 epochs: 1
@@ -24,6 +25,9 @@ batch_size: 2
 gradient_accumulation_steps: 8
 global_batch_size: null           # examples in a step; null is batch_size x gradient_accumulation_steps x replicate x shard
 shuffle: true
+drop_last: false                  # leave out an epoch's last step if it is short
+one_pass: false                   # end with the data, even before max_steps
+dry_run: false                    # check, load the model and stop
 seed: null                        # null draws one, which the run's config.yaml records
 start_date: null                  # the date that chat templates print, as 2026-01-31; null is today
 
@@ -42,6 +46,10 @@ resume_from_checkpoint: false     # true, or auto: resume if there is a checkpoi
 save_every_n_steps: 500           # besides the last step and each new best; null turns it off
 save_every_n_minutes: 10          # null turns it off
 keep_last_n_checkpoints: 2        # besides the best; null keeps all
+save_unsharded_every_n_steps: null  # further checkpoints, whole on any layout; with one at the end
+keep_last_n_unsharded: null       # null keeps all
+load_path: null                   # a checkpoint to go on from, unless the run resumes from its own
+save_overwrite: false             # replace an earlier run in output_dir
 time_limit: null                  # save and stop before this is up: seconds, 90m, 1.5h or 01:30:00
 
 # Device and cost
@@ -68,6 +76,7 @@ export: []                        # after training: tunekit.export.HF, ONNX or G
 metric_logger: null               # beside metrics.jsonl: tunekit.training.WandBLogger, TensorBoardLogger, or a list
 log_every_n_steps: 1              # for the terminal and metric_logger; metrics.jsonl has every step
 log_peak_memory_stats: true       # adds peak_memory_bytes to the metrics
+speed_window: null                # adds tokens_per_second_per_device over this many steps to the metrics
 hooks: []                         # further components to call during training
 profiler:
   _component_: tunekit.training.Profiler

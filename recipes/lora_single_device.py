@@ -12,12 +12,13 @@ from tunekit.export import Export
 from tunekit.parallel import Engine
 from tunekit.preflight import Preflight
 from tunekit.report import Report
-from tunekit.training import Checkpoint, Log, PeakMemory, Progress, RunFolder, Save, Validate
+from tunekit.training import Checkpoint, Log, PeakMemory, Progress, RunFolder, Save, Speed, Validate
 
 ENGINE = "device", "dtype", "compile", "enable_activation_checkpointing", "enable_activation_offloading"
-ORDER = "global_batch_size", "epochs", "max_steps", "max_steps_per_epoch", "shuffle", "seed"
+ORDER = "global_batch_size", "epochs", "max_steps", "max_steps_per_epoch", "shuffle", "seed", "drop_last", "one_pass"
 VALIDATION = "run_val_every_n_steps", "metric_rows", "best_metric", "early_stopping_patience", "report_samples"
 SAVING = "save_every_n_steps", "save_every_n_minutes", "keep_last_n_checkpoints", "time_limit"
+UNSHARDED = "save_unsharded_every_n_steps", "keep_last_n_unsharded"
 
 
 def build(cfg: Config) -> Trainer:
@@ -33,19 +34,25 @@ def build(cfg: Config) -> Trainer:
         objective=instantiate(cfg.loss),
         optimizer=partial(instantiate, cfg.optimizer),  # parameters exist only after loading
         schedule=partial(instantiate, cfg.lr_scheduler),
-        folder=RunFolder(cfg.output_dir, cfg.to_dict(), resume=cfg.resume_from_checkpoint),
-        clip_grad_norm=cfg.clip_grad_norm,
-        seed=cfg.seed,
+        folder=RunFolder(
+            cfg.output_dir,
+            cfg.to_dict(),
+            resume=cfg.resume_from_checkpoint,
+            load_path=cfg.load_path,
+            overwrite=cfg.save_overwrite,
+        ),
+        **cfg.pick("clip_grad_norm", "weight_decay_on", "dry_run", "seed"),
         # Called in this order: those that add metrics, those that show them, those that save.
         hooks=[
             Preflight(),
             instantiate(cfg.profiler),
             Validate(instantiate(cfg.metrics), **cfg.pick(*VALIDATION)),
             PeakMemory() if cfg.log_peak_memory_stats else None,
+            Speed(cfg.speed_window) if cfg.speed_window else None,
             *instantiate(cfg.hooks),
             Log(instantiate(cfg.metric_logger), every_n_steps=cfg.log_every_n_steps),
             Progress(every_n_steps=cfg.log_every_n_steps),
-            Checkpoint(**cfg.pick(*SAVING)),
+            Checkpoint(**cfg.pick(*SAVING, *UNSHARDED)),
             Save(adapter_only=cfg.save_adapter_weights_only),
             Report(),
             Export(instantiate(cfg.export)),

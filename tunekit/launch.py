@@ -10,11 +10,12 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from tunekit import bundled, world
-from tunekit.compat import olive, paddle, torchtune
+from tunekit.compat import torchtune
+from tunekit.compat.importing import foreign_kind
 from tunekit.config import Config, files, settings
 from tunekit.config.node import COMPONENT, join, unread_keys
 from tunekit.disk import user_path
-from tunekit.errors import UserError, suggest
+from tunekit.errors import Missing, UserError, suggest
 from tunekit.recorded import recorded_settings
 from tunekit.terminal import note
 from tunekit.text import read_json
@@ -28,6 +29,12 @@ class Loaded(NamedTuple):
     chosen: set[str]  # the keys that the user set for the recipe to read
     drawn: set[str]  # the keys that were left open, and may get other values next time
     notes: list[str]
+    missing: list[str]  # paths that the config looks for in vain
+
+    def complete(self) -> "Loaded":
+        if self.missing:
+            raise Missing(f"{' '.join(self.missing)} Correct those paths in the config, or override their keys.")
+        return self
 
     def announced(self) -> Config:
         for message in self.notes:
@@ -42,7 +49,12 @@ def load_config(
 
     `overrides` are `key=value` and `~key` strings. `defaults` adds a recipe's own top-level keys.
     """
-    return _load(path, overrides, _defaults(defaults), world.size()).announced()
+    return _load(path, overrides, _defaults(defaults), world.size()).complete().announced()
+
+
+def check_config(path: str | Path, overrides: Iterable[str] = (), defaults: Mapping[str, Any] | None = None) -> None:
+    """As `load_config`, but the paths that it looks for need not exist here."""
+    _load(path, overrides, _defaults(defaults), 1).announced()
 
 
 def load_for(recipe: ModuleType, config: str, overrides: Iterable[str], processes: int) -> Loaded:
@@ -67,7 +79,7 @@ def load_recipe(name: str) -> ModuleType:
 def build(recipe_name: str, config: str, overrides: Iterable[str]) -> Any:
     """What the recipe builds from the config. A setting that would be ignored is an error."""
     recipe = load_recipe(recipe_name)
-    loaded = load_for(recipe, config, overrides, world.size())
+    loaded = load_for(recipe, config, overrides, world.size()).complete()
     cfg = Config({key: value for key, value in loaded.announced().to_dict().items() if key != "autotune"})
     if world.size() > 1:  # each process has drawn its own
         cfg = Config(cfg.to_dict() | world.gathered(cfg.pick("output_dir", "global_batch_size", *_DRAWN))[0])
@@ -92,8 +104,7 @@ def _defaults(recipe_defaults: Mapping[str, Any] | None) -> dict[str, Any]:
 def _load(name: str | Path, overrides: Iterable[str], defaults: dict[str, Any], processes: int) -> Loaded:
     path = bundled.find_config(str(name))
     written = read_json(path) if path.suffix.lower() == ".json" else files.read_yaml(path)
-    if olive.is_olive(written) or paddle.is_paddle(written):
-        kind = "an Olive recipe" if olive.is_olive(written) else "a Paddle auto-tuner file"
+    if kind := foreign_kind(written):
         raise UserError(f"{path} is {kind}. Convert it first: tunekit import {path} --output CONFIG.yaml")
     if base := written.get("base_model"):
         written |= {key: _refer_to_base(written[key], str(base)) for key in _MODEL_KEYS if key in written}
@@ -111,23 +122,26 @@ def _load(name: str | Path, overrides: Iterable[str], defaults: dict[str, Any], 
             "${base_model}. Remove it, and name the model under model, tokenizer and checkpointer."
         )
 
-    resolved = files.resolve(
+    resolved, missing = files.resolve(
         settings.with_defaults(values, defaults | (torchtune.DEFAULTS if foreign else {})), str(path)
     )
     native, notes = torchtune.translate(resolved)
+    if native["load_path"]:
+        native |= _drawn(native, user_path(str(native["load_path"])).resolve().parent.parent)
     if native["resume_from_checkpoint"]:
         if "output_dir" not in overridden and path.name == "config.yaml" and recorded_settings(path.parent):
             native["output_dir"] = str(path.parent)  # a run's own config, wherever the folder is now
-        native |= _drawn(native)
+        native |= _drawn(native, user_path(str(native["output_dir"])))
     cfg = settings.settle({key: value for key, value in native.items() if key in defaults}, processes)
     notes = [*notes, *_outranked(cfg.to_dict(), values, overridden, processes)]
     chosen = {key for key, value in values.items() if key in defaults and value != defaults[key]}
-    return Loaded(cfg, chosen - variables - settings.CONSUMED, {key for key in _DRAWN if native[key] is None}, notes)
+    drawn = {key for key in _DRAWN if native[key] is None}
+    return Loaded(cfg, chosen - variables - settings.CONSUMED, drawn, notes, missing)
 
 
-def _drawn(values: dict[str, Any]) -> dict[str, Any]:
+def _drawn(values: dict[str, Any], run: Path) -> dict[str, Any]:
     """What the run to resume drew for the keys that are left open."""
-    recorded = recorded_settings(user_path(str(values["output_dir"]))) or {}
+    recorded = recorded_settings(run) or {}
     # With the same factors, only the number of processes can have changed, and that must not change the steps.
     same_factors = all(recorded.get(key) == values[key] for key in _FACTORS)
     return {key: recorded.get(key) for key in (*_DRAWN, *["global_batch_size"] * same_factors) if values[key] is None}

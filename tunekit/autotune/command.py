@@ -55,8 +55,8 @@ def _settings(recipe: str, config: str, overrides: Sequence[str]) -> dict[str, A
     load = partial(launch.load_for, launch.load_recipe(recipe), config)
     loaded = load(overrides, world.size())
     if devices := loaded.cfg.autotune.estimate_devices:
-        return load(overrides, devices).announced().to_dict()
-    settings = loaded.announced().to_dict()
+        return load(overrides, devices).complete().announced().to_dict()
+    settings = loaded.complete().announced().to_dict()
     newest = load([*overrides, "resume_from_checkpoint=auto"], world.size()).cfg.output_dir  # under ${numbered:...}
     if (state := record.read_state(user_path(newest))) is None:
         return settings

@@ -19,7 +19,7 @@ from tunekit.disk import user_path
 from tunekit.errors import UserError
 from tunekit.hub import model_folder
 from tunekit.models.decoder import Decoder
-from tunekit.models.spec import rope_parameters
+from tunekit.models.spec import OWN_FAMILY, rope_parameters
 from tunekit.modules.linear import Linear
 from tunekit.modules.nf4 import quantise
 from tunekit.terminal import warn
@@ -35,6 +35,8 @@ class HFCheckpointer:
     `adapter_checkpoint` is an adapter, a checkpoint or a finished run, whose adapter the new run starts from.
     `output_dir` puts `adapter/` and `model/` somewhere other than the run's folder.
     """
+
+    reads_files = True
 
     def __init__(
         self,
@@ -99,22 +101,13 @@ class HFCheckpointer:
         `place` gets each layer once that is whole, and last the model. The `fingerprint` takes reading every tensor.
         Trained weights are fp32 whatever `dtype` is: 16 bits would round small updates away.
         """
-        self.check(model)
-        if (
-            model.spec.tied
-            and HEAD in self.files.shapes
-            and not self.files.read(HEAD).equal(self.files.read(EMBEDDING))
-        ):
-            raise UserError(
-                f"{self.source} ties its head to its embedding, yet stores a different {HEAD}. "
-                "Set tie_word_embeddings to false in its config.json."
-            )
-        start_adapters = self._adapter_starter(model, seed)
-        digest = xxhash.xxh3_128(f"{float(model.spec.rope.base)} {model.spec.norm_eps}".encode())
+        read, start_adapters = self._reader(model, seed), self._adapter_starter(model, seed)
+        fingerprint = fingerprint and self.reads_files
+        digest = xxhash.xxh3_128(f"{model.spec.rope and float(model.spec.rope.base)} {model.spec.norm_eps}".encode())
         for layer, keys in groupby(sorted(base_weights(model)), _layer_of):
             for key in keys:
                 if (needed := model.reads(key, model.stage)) or fingerprint:
-                    stored = self.files.read(key)
+                    stored = read(key)
                     digest.update(stored.view(torch.uint8).numpy().data)
                     if needed:
                         _hold(model, key, stored, device, dtype)
@@ -129,6 +122,19 @@ class HFCheckpointer:
             self.fingerprint = digest.hexdigest()
             if self.first_adapter and needs_nf4(self.first_adapter) and not model.quantised:
                 warn(f"{self.first_adapter} belongs to NF4 weights. For those, set model.quantize_base=true.")
+
+    def _reader(self, model: Decoder, seed: int) -> Fetch:
+        self.check(model)
+        files = self.files
+        if model.spec.tied and HEAD in files.shapes and not files.read(HEAD).equal(files.read(EMBEDDING)):
+            raise UserError(
+                f"{self.source} ties its head to its embedding, yet stores a different {HEAD}. "
+                "Set tie_word_embeddings to false in its config.json."
+            )
+        return files.read
+
+    def _base_config(self, model: Decoder, name: str) -> dict[str, Any]:
+        return read_json(path) if (path := model_folder(self.source) / name).is_file() else {}
 
     def _adapter_starter(self, model: Decoder, seed: int) -> Callable[[str], None]:
         """Gives the adapters under a path their first values. All are drawn now, so that no layout changes them."""
@@ -163,12 +169,12 @@ class HFCheckpointer:
         self.save_config(model, folder, stop_ids, dtype)
 
     def save_config(self, model: Decoder, folder: Path, stop_ids: Sequence[int], dtype: torch.dtype) -> None:
-        base = model_folder(self.source)
         name = str(dtype).removeprefix("torch.")
-        config = read_json(base / "config.json")
+        config = self._base_config(model, "config.json")
+        rope = {} if model.spec.family == OWN_FAMILY else _both_rope_layouts(config)
         changed = {"tie_word_embeddings": HEAD not in merged_shapes(model), "dtype": name, "torch_dtype": name}
-        write_json(folder / "config.json", config | _both_rope_layouts(config) | changed)
-        generation = read_json(path) if (path := base / "generation_config.json").is_file() else {}
+        write_json(folder / "config.json", config | rope | changed)
+        generation = self._base_config(model, "generation_config.json")
         generation.pop("_from_model_config", None)  # with it, transformers may take config.json's stop ids instead
         write_json(folder / "generation_config.json", generation | {"eos_token_id": list(stop_ids)})
 

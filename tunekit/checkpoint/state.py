@@ -22,15 +22,16 @@ from tunekit.terminal import warn
 from tunekit.text import read_json, write_json
 
 FORMAT_VERSION = 2
+UNSHARDED = "_unsharded"  # the `kind` of a checkpoint that is never in pieces
 _STATE, _TENSORS, _CHECKSUMS = "state.json", "state.safetensors", "checksums.json"
 
 
-def checkpoint_path(run: Path, step: int) -> Path:
-    return run / "checkpoints" / f"step_{step}"
+def checkpoint_path(run: Path, step: int, kind: str = "") -> Path:
+    return run / "checkpoints" / f"step_{step}{kind}"
 
 
-def saved_steps(run: Path) -> list[int]:
-    names = (re.fullmatch(r"step_([1-9]\d*)", path.name) for path in (run / "checkpoints").glob("step_*"))
+def saved_steps(run: Path, kind: str = "") -> list[int]:
+    names = (re.fullmatch(rf"step_([1-9]\d*){kind}", path.name) for path in (run / "checkpoints").glob("step_*"))
     return sorted(int(match[1]) for match in names if match)
 
 
@@ -51,7 +52,7 @@ def write_optimizer_pieces(folder: Path, states: Mapping[str, Any], boxes: Mappi
 def read_optimizer(folder: Path, wanted: Mapping[str, Box], shapes: Mapping[str, Sequence[int]]) -> dict[str, Any]:
     """The optimizer's state for pieces of parameters with those whole `shapes`, however it was cut when saved."""
     saved: dict[str, dict[Box, Callable[[], dict[str, Any]]]] = defaultdict(dict)
-    for path in (folder / _STATE, *folder.glob("optimizer-*.json")):
+    for path in (*folder.glob(_STATE), *folder.glob("optimizer-*.json")):
         content, files = read_json(path), WeightFiles(folder, [path.with_suffix(".safetensors").name])
         for name in content["optimizer"].keys() & wanted.keys():
             box = Box(*map(tuple, content["boxes"][name])) if "boxes" in content else Box.whole(shapes[name])

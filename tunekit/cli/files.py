@@ -96,10 +96,10 @@ def download(repo: str, output_dir: Path | None, hf_token: str | None, ignore_pa
 @click.option("--output", required=True, metavar="CONFIG.yaml")
 @click.option("-f", "--force", is_flag=True, help="Replace the output if it exists.")
 def import_config(file: str, output: str, force: bool) -> None:
-    """Turn an Olive recipe or a Paddle auto-tuner file into a native config."""
+    """Turn an Olive, Paddle auto-tuner or OLMo file into a native config."""
     from tunekit.compat.importing import import_file
     from tunekit.disk import replace_text
-    from tunekit.launch import load_config
+    from tunekit.launch import check_config
     from tunekit.terminal import note
 
     source, target = user_path(file), user_path(output)
@@ -107,7 +107,7 @@ def import_config(file: str, output: str, force: bool) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         replace_text(trial := Path(scratch, "imported.yaml"), imported.text())
         try:
-            load_config(trial)
+            check_config(trial)
         except UserError as error:
             raise UserError(f"Cannot import {source}, because in its native form {error}") from error
     if target.exists() and (not force or target.samefile(source)):

@@ -3,7 +3,7 @@
 import json
 import sys
 from contextlib import nullcontext, redirect_stdout
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -65,12 +65,19 @@ def autotune(recipe: str, config: str, overrides: tuple[str, ...]) -> None:
 def check(recipe: str, config: str, overrides: tuple[str, ...], as_json: bool, dump: Path | None) -> None:
     """Show what a run would learn and cost, without loading the weights."""
     from tunekit import launch
+    from tunekit.cli import inputs
     from tunekit.export import Export
     from tunekit.preflight import display
     from tunekit.preflight.report import examine
     from tunekit.training import Trainer
 
     with redirect_stdout(sys.stderr) if as_json else nullcontext():  # a user's own components may print
+        loaded = launch.load_for(launch.load_recipe(recipe), config, overrides, 1)
+        missing = inputs.missing_evaluation(loaded.cfg)
+    if (absent := inputs.missing_data(loaded)) and loaded.cfg.get("model"):
+        inputs.show_without_data(loaded.cfg, absent + missing, as_json=as_json)
+        return
+    with redirect_stdout(sys.stderr) if as_json else nullcontext():
         trainer = launch.build(recipe, config, overrides)
         if not isinstance(trainer, Trainer):
             raise UserError(f"{recipe} trains nothing, so there is nothing to check. Use `tunekit validate`.")
@@ -78,7 +85,7 @@ def check(recipe: str, config: str, overrides: tuple[str, ...], as_json: bool, d
         for hook in trainer.hooks:
             if isinstance(hook, Export):
                 hook.check_needs(trainer)
-        report = examine(trainer, download=False)
+        report = replace(examine(trainer, download=False), missing=missing)
     if dump:
         _dump(trainer, dump)
     if as_json:
@@ -90,6 +97,7 @@ def check(recipe: str, config: str, overrides: tuple[str, ...], as_json: bool, d
     click.echo()
     display.show_summary(report)
     display.show_warnings(report)
+    inputs.show_missing(missing)
 
 
 @click.command()
@@ -102,7 +110,7 @@ def validate(config: str, overrides: tuple[str, ...], recipe: str | None) -> Non
 
     recipe = recipe or (stem if (stem := Path(config).stem) in bundled.recipe_files() else None)
     defaults = getattr(launch.load_recipe(recipe), "DEFAULTS", None) if recipe else None
-    launch.load_config(config, overrides, defaults=defaults)
+    launch.check_config(config, overrides, defaults)
     click.echo(f"{config} is valid.")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from tunekit.compat import olive, paddle, torchtune
+from tunekit.compat import olive, olmo, paddle, torchtune
 from tunekit.compat.reading import Ledger, Section, read_settings
 from tunekit.config.settings import CONFIG_VERSION
 from tunekit.errors import UserError
@@ -30,17 +30,30 @@ class Imported:
         return f"{comments}\n{OmegaConf.to_yaml({'config_version': CONFIG_VERSION, **self.config})}"
 
 
+def foreign_kind(values: dict[str, Any]) -> str | None:
+    """What a file is, if it must be imported before it runs."""
+    kinds = {
+        "an Olive recipe": olive.is_olive,
+        "a Paddle auto-tuner file": paddle.is_paddle,
+        "an OLMo config": olmo.is_olmo,
+    }
+    return next((kind for kind, recognises in kinds.items() if recognises(values)), None)
+
+
 def import_file(path: Path) -> Imported:
     values = read_settings(path)
     if torchtune.is_torchtune(values):
         raise UserError(f"{path} is a torchtune config, which `tunekit run` takes as it is.")
-    if not olive.is_olive(values) and not paddle.is_paddle(values):
+    if not foreign_kind(values):
         raise UserError(
             f"{path} is not an Olive recipe, which has an input_model, nor a Paddle auto-tuner file, which has a "
-            "model_cfg and a run_cmd."
+            "model_cfg and a run_cmd, nor an OLMo config, whose model has a d_model."
         )
     ledger = Ledger()
     try:
+        if olmo.is_olmo(values):
+            config = olmo.translate(values, ledger)
+            return Imported(f"the OLMo config {path.name}", "pretrain", config, ledger.close())
         if paddle.is_paddle(values):
             config = paddle.translate(Section(values, "", ledger), path)
             recipe = "lora_distributed" if "lora_rank" in config["model"] else "full_distributed"

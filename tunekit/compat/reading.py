@@ -63,6 +63,13 @@ class Section:
             self.ledger.refused.append(str(error))
             return default
 
+    def verbatim(self, key: str, default: Any = None) -> Any:
+        """Unchecked, and with any `${...}` left to be resolved when the config runs."""
+        self._known.add(key)
+        if default is REQUIRED and key not in self.unread:
+            raise UserError(f"{join(self.path, key)} is missing.")
+        return self.unread.pop(key, default)
+
     def section(self, key: str) -> "Section":
         self._known.add(key)
         return Section(self.unread.pop(key, {}), join(self.path, key), self.ledger)

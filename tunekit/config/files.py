@@ -1,5 +1,6 @@
 """Reads YAML, applies command-line overrides and resolves `${...}`, all on plain dicts."""
 
+import glob
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -82,13 +83,17 @@ def apply_overrides(values: dict[str, Any], overrides: Iterable[str]) -> None:
             raise UserError(f"{override}: the config has no such key to remove. {suggest(last, parent)}")
 
 
-def resolve(values: dict[str, Any], origin: str) -> dict[str, Any]:
+def resolve(values: dict[str, Any], origin: str) -> tuple[dict[str, Any], list[str]]:
+    """The values, and what `path.choose` and `path.glob` did not find. Those give a path as it was written."""
+    missing: dict[str, None] = {}
+    OmegaConf.register_resolver("path.choose", lambda *paths: _choose(list(map(str, paths)), missing), replace=True)
+    OmegaConf.register_resolver("path.glob", lambda *paths: _glob(list(map(str, paths)), missing), replace=True)
     resuming = values.get("resume_from_checkpoint") not in (None, False)
     OmegaConf.register_resolver("numbered", lambda parent: _numbered(parent, resuming), replace=True, use_cache=True)
     OmegaConf.register_resolver("sample", _sample, replace=True)
     with _explained(origin):
         resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True, throw_on_missing=True)
-    return dict(resolved)
+    return dict(resolved), list(missing)
 
 
 def variables(values: dict[str, Any]) -> set[str]:
@@ -229,6 +234,20 @@ def _numbered(parent: Any, resuming: bool) -> str:
     folder = user_path(str(parent))
     taken = [int(path.name) for path in folder.glob("*") if path.name.isdecimal()]
     return str(folder / f"{max(taken) if resuming and taken else max(taken, default=0) + 1:03}")
+
+
+def _choose(paths: list[str], missing: dict[str, None]) -> str:
+    if not paths:
+        raise UserError("${path.choose:...} needs paths to choose from.")
+    if (found := next((each for each in paths if user_path(each).exists()), None)) is None:
+        missing[f"None of {', '.join(paths)} exists."] = None
+    return found or paths[-1]
+
+
+def _glob(patterns: list[str], missing: dict[str, None]) -> list[str]:
+    if not (found := [path for each in patterns for path in sorted(glob.glob(str(user_path(each))))]):
+        missing[f"No file matches {', '.join(patterns)}."] = None
+    return found or patterns
 
 
 def _sample(name: Any) -> str:

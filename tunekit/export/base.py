@@ -14,6 +14,7 @@ from tunekit.disk import publishing, user_path
 from tunekit.errors import UserError
 from tunekit.export.probes import Probe, Reading, compare, make_probes
 from tunekit.generation.loading import Trained
+from tunekit.models.spec import OWN_FAMILY
 from tunekit.parallel.memory import release_freed_memory
 from tunekit.terminal import console, printable, warn
 from tunekit.text import write_json
@@ -51,6 +52,11 @@ class Format(ABC):
 
     def check(self, trained: Trained) -> None:
         """Refuse what would fail later, while the model is still on the meta device."""
+        if trained.model.spec.family == OWN_FAMILY:
+            raise UserError(
+                f"There is no {self.name} export of this model, because it is not a Llama or a Qwen. tunekit itself "
+                "runs it from the run's model/ folder."
+            )
         if missing := self._missing_runtime():
             warn(f"The {self.name} export will not be verified: {missing}")
 

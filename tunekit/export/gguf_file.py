@@ -44,7 +44,8 @@ def write_gguf(trained: Trained, path: Path, dtype: str) -> None:
     _describe_tokenizer(writer, trained.tokenizer, model.spec.vocab_size)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[model.spec.family.upper()], model.spec.layers)
-    shapes = merged_shapes(model) | ({_ROPE_FACTORS: (model.spec.head_size // 2,)} if model.spec.rope.scaling else {})
+    scaled = model.spec.rope and model.spec.rope.scaling
+    shapes = merged_shapes(model) | ({_ROPE_FACTORS: (model.spec.head_size // 2,)} if scaled else {})
     types = {key: _type_for(shape, wanted) for key, shape in shapes.items()}
     for key, shape in shapes.items():
         stored = gguf.quant_shape_to_byte_shape(shape, types[key])
@@ -85,7 +86,7 @@ def _type_for(shape: tuple[int, ...], wanted: Any) -> Any:
 
 def _weight(model: Decoder, key: str, dtype: torch.dtype) -> Tensor:
     spec = model.spec
-    if key == _ROPE_FACTORS:  # what each frequency is divided by
+    if spec.rope and key == _ROPE_FACTORS:  # what each frequency is divided by
         return Rope(spec.rope.base).frequencies(spec.head_size) / spec.rope.frequencies(spec.head_size)
     weight = dense_weight(model, key, dtype)
     if spec.family == "llama" and key.split(".")[-2] in ("q_proj", "k_proj"):
@@ -105,7 +106,7 @@ def _describe_model(writer: Any, spec: ModelSpec) -> None:
     writer.add_key_length(spec.head_size)
     writer.add_value_length(spec.head_size)
     writer.add_rope_dimension_count(spec.head_size)
-    writer.add_rope_freq_base(spec.rope.base)
+    writer.add_rope_freq_base(spec.rope and spec.rope.base)
     writer.add_layer_norm_rms_eps(spec.norm_eps)
 
 

@@ -90,7 +90,7 @@ class _WithCache(nn.Module):
         bias = torch.where(visible, 0.0, -1e30).repeat(1, spec.heads // spec.kv_heads, 1)[:, None]
         present: list[Tensor] = []
 
-        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def attend(q: Tensor, k: Tensor, v: Tensor, scoring: object) -> Tensor:
             q, k, v = (each.reshape(batch, new, -1, spec.head_size).transpose(1, 2) for each in (q, k, v))
             for fresh in (k, v):
                 present.append(torch.cat([past[len(present)], fresh], dim=2))
@@ -99,7 +99,7 @@ class _WithCache(nn.Module):
             mixed = (scores.softmax(-1).to(v.dtype) @ present[-1]).reshape(batch, spec.heads, new, spec.head_size)
             return mixed.transpose(1, 2).reshape(-1, spec.heads * spec.head_size)
 
-        context = Context(attend, *spec.rope.angles(positions.flatten(), spec.head_size), self._dtype, "none")
+        context = Context(attend, self.decoder.angles(positions.flatten()), self._dtype, "none")
         x = body.embed_tokens(ids.flatten()).float()
         for layer in body.layers.values():
             x = layer(x, context, None)

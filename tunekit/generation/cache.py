@@ -7,6 +7,7 @@ from torch import Tensor
 from tunekit.batch import Batch
 from tunekit.modules.attention import Attend, tree_attention
 from tunekit.modules.backend import Backend
+from tunekit.modules.scoring import Scoring
 
 _GROWTH = 256  # tokens of room added at a time
 
@@ -24,10 +25,10 @@ class KVCache:
         self._starts = starts.to(backend.device) if starts.any() else None
         self._layers: list[Tensor] = []  # each [2, sequences, kv_heads, room, head_size]
 
-    def fill(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def fill(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring | None) -> Tensor:
         """Attention over the prompts, for each layer in turn."""
         self._layers.append(torch.stack([k, v])[:, self._places].transpose(2, 3))
-        return self._tree(q, k, v)
+        return self._tree(q, k, v, scoring)
 
     def extend(self) -> Attend:
         """Attention for one more token of every sequence, for each layer in turn."""
@@ -39,10 +40,14 @@ class KVCache:
         if self._starts is not None:
             mask = (torch.arange(length, device=self._starts.device) >= self._starts[:, None])[:, None, None]
 
-        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring | None) -> Tensor:
             keys, values = next(layers)[:, :, :, :length]
             keys[:, :, -1], values[:, :, -1] = k, v
+            bias = mask
+            if scoring and scoring.slopes is not None:
+                bias = scoring.slopes.view(1, k.shape[1], -1, 1) * torch.arange(1 - length, 1, device=q.device)
+                bias = (bias if mask is None else torch.where(mask, bias, -torch.inf)).to(q.dtype)
             # The heads of a group stand in for queries, so no kernel has to know of grouping.
-            return F.scaled_dot_product_attention(q.unflatten(1, (k.shape[1], -1)), keys, values, mask).flatten(1)
+            return F.scaled_dot_product_attention(q.unflatten(1, (k.shape[1], -1)), keys, values, bias).flatten(1)
 
         return attend

@@ -11,9 +11,12 @@ from tunekit.adapters.swap import add_adapters
 from tunekit.errors import UserError, suggest
 from tunekit.hub import model_folder
 from tunekit.models.decoder import Decoder
-from tunekit.models.spec import read_spec
+from tunekit.models.spec import OWN_FAMILY, ModelSpec, Norm, read_spec, with_family
 from tunekit.modules.linear import Linear
+from tunekit.modules.rope import Rope
 
+_Count = Annotated[int, Gt(0)]
+_Dropout = Annotated[float, Ge(0), Lt(1)]
 AttentionModule = Literal["q_proj", "k_proj", "v_proj", "output_proj", "o_proj"]
 _ATTENTION = {"q_proj": "q_proj", "k_proj": "k_proj", "v_proj": "v_proj", "output_proj": "o_proj", "o_proj": "o_proj"}
 
@@ -29,9 +32,9 @@ def lora_decoder(
     lora_attn_modules: tuple[AttentionModule, ...] | list[AttentionModule] = ("q_proj", "v_proj"),
     apply_lora_to_mlp: bool = False,
     apply_lora_to_output: bool = False,
-    lora_rank: Annotated[int, Gt(0)] = 8,
+    lora_rank: _Count = 8,
     lora_alpha: Annotated[float, Gt(0)] = 16,
-    lora_dropout: Annotated[float, Ge(0), Lt(1)] = 0.0,
+    lora_dropout: _Dropout = 0.0,
     use_dora: bool = False,
     use_rslora: bool = False,
     quantize_base: bool = False,
@@ -54,6 +57,69 @@ def lora_decoder(
     model = empty_decoder(source, quantised=quantize_base)
     add_adapters(model, targets, AdapterSpec(lora_rank, lora_alpha, lora_dropout, use_dora, use_rslora))
     return model
+
+
+def new_decoder(
+    *,
+    vocab_size: _Count,
+    max_seq_len: _Count,
+    width: _Count,
+    layers: _Count,
+    heads: _Count,
+    kv_heads: _Count | None = None,
+    embedding_size: _Count | None = None,
+    mlp_ratio: Annotated[float, Gt(0)] = 8,
+    positions: Literal["rope", "alibi"] = "rope",
+    rope_theta: Annotated[float, Gt(0)] = 10000.0,
+    alibi_bias_max: Annotated[float, Gt(0)] = 8.0,
+    norm: Norm = "rms",
+    norm_eps: Annotated[float, Gt(0)] = 1e-5,
+    qk_norm: Literal["each_head", "all_heads"] | None = None,
+    block: Literal["sequential", "parallel"] = "sequential",
+    shared_norm: bool = False,
+    bias: bool = False,
+    tied: bool = True,
+    attention_dropout: _Dropout = 0.0,
+    residual_dropout: _Dropout = 0.0,
+    embedding_dropout: _Dropout = 0.0,
+    init_std: Annotated[float, Gt(0)] = 0.02,
+) -> Decoder:
+    """A model to pretrain, which is a Llama by default. docs/pretraining.md describes the arguments."""
+    if width % heads or heads % (kv_heads or heads):
+        raise UserError(f"model.heads={heads} must divide model.width={width}, and model.kv_heads must divide it.")
+    if positions == "rope" and width // heads % 2:
+        raise UserError(f"RoPE needs heads of an even size, not {width // heads}. Change model.width or model.heads.")
+    if embedding_size and embedding_size < vocab_size:
+        raise UserError(f"model.embedding_size={embedding_size} is below model.vocab_size={vocab_size}. Raise it.")
+    spec = ModelSpec(
+        family=OWN_FAMILY,
+        vocab_size=embedding_size or vocab_size,
+        context=max_seq_len,
+        width=width,
+        layers=layers,
+        heads=heads,
+        kv_heads=kv_heads or heads,
+        head_size=width // heads,
+        mlp_width=max(1, int(mlp_ratio * width) // 2),
+        norm_eps=norm_eps,
+        rope=Rope(rope_theta) if positions == "rope" else None,
+        tied=tied,
+        qkv_bias=bias,
+        output_bias=bias,
+        mlp_bias=bias,
+        qk_norm=qk_norm is not None,
+        qk_norm_spans_heads=qk_norm == "all_heads",
+        norm=norm,
+        shared_norm=shared_norm,
+        parallel=block == "parallel",
+        alibi_bias_max=alibi_bias_max if positions == "alibi" else None,
+        attention_dropout=attention_dropout,
+        residual_dropout=residual_dropout,
+        embedding_dropout=embedding_dropout,
+        init_std=init_std,
+    )
+    with torch.device("meta"):
+        return Decoder(with_family(spec))
 
 
 def empty_decoder(source: str | Path, *, quantised: bool = False) -> Decoder:

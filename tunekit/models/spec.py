@@ -1,19 +1,22 @@
-"""A model's architecture, as read from Hugging Face's config.json."""
+"""A model's architecture, as config.json states it: in Hugging Face's terms where those suffice, else in its own."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tunekit.errors import UserError
 from tunekit.modules.rope import Llama3Scaling, Rope
 from tunekit.text import read_json
 
+Norm = Literal["rms", "layer", "low_precision_layer"]
+OWN_FAMILY, _OWN_VERSION = "tunekit", 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    family: str  # a key of FAMILIES
-    vocab_size: int
+    family: str  # a key of FAMILIES, or OWN_FAMILY
+    vocab_size: int  # the embedding's rows
     context: int  # positions
     width: int
     layers: int
@@ -22,12 +25,25 @@ class ModelSpec:
     head_size: int
     mlp_width: int
     norm_eps: float
-    rope: Rope
+    rope: Rope | None
     tied: bool
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    qk_norm_spans_heads: bool = False
+    norm: Norm = "rms"
+    shared_norm: bool = False  # attention and the MLP have one between them
+    parallel: bool = False  # they read the same input, through one norm
+    alibi_bias_max: float | None = None
+    attention_dropout: float = 0
+    residual_dropout: float = 0
+    embedding_dropout: float = 0
+    init_std: float = 0.02
+
+    @property
+    def has_dropout(self) -> bool:
+        return bool(self.attention_dropout or self.residual_dropout or self.embedding_dropout)
 
 
 def _llama(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,7 +74,58 @@ def read_spec(folder: Path) -> ModelSpec:
     path = folder / "config.json"
     if not path.is_file():
         raise UserError(f"{folder} has no config.json. Name a model folder in Hugging Face's format.")
-    config = read_json(path)
+    return _spec_of(read_json(path), path)
+
+
+def with_family(spec: ModelSpec) -> ModelSpec:
+    """Where one of Hugging Face's families can state the architecture, it is of that one, so that others load it."""
+    named = [replace(spec, family=family) for family in FAMILIES] if spec.rope else []
+    return next((each for each in named if _spec_of(config_of(each), Path()) == each), replace(spec, family=OWN_FAMILY))
+
+
+def config_of(spec: ModelSpec) -> dict[str, Any]:
+    if spec.family == OWN_FAMILY or spec.rope is None:
+        return {"model_type": OWN_FAMILY, "format_version": _OWN_VERSION, "architecture": asdict(spec)} | {
+            "max_position_embeddings": spec.context  # which tokenizers look for
+        }
+    return {
+        "model_type": spec.family,
+        "architectures": [FAMILIES[spec.family][0]],
+        "vocab_size": spec.vocab_size,
+        "max_position_embeddings": spec.context,
+        "hidden_size": spec.width,
+        "num_hidden_layers": spec.layers,
+        "num_attention_heads": spec.heads,
+        "num_key_value_heads": spec.kv_heads,
+        "head_dim": spec.head_size,
+        "intermediate_size": spec.mlp_width,
+        "hidden_act": "silu",
+        "rms_norm_eps": spec.norm_eps,
+        "rope_theta": spec.rope.base,
+        "rope_scaling": spec.rope.scaling and {"rope_type": "llama3", **asdict(spec.rope.scaling)},
+        "tie_word_embeddings": spec.tied,
+        "attention_bias": spec.output_bias,
+        "mlp_bias": spec.mlp_bias,
+        "initializer_range": spec.init_std,
+        "bos_token_id": None,  # or transformers would assume its own
+        "eos_token_id": None,
+    }
+
+
+def _own_spec(config: Mapping[str, Any], path: Path) -> ModelSpec:
+    if config.get("format_version", 0) > _OWN_VERSION:
+        raise UserError(f"{path} is from a later tunekit. Upgrade tunekit.")
+    try:
+        given = config["architecture"]
+        rope = given["rope"] and Rope(given["rope"]["base"])
+        return ModelSpec(**given | {"rope": rope, "tied": config.get("tie_word_embeddings", given["tied"])})
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{path} is not as tunekit wrote it ({error}). Restore the original config.json.") from error
+
+
+def _spec_of(config: dict[str, Any], path: Path) -> ModelSpec:
+    if config.get("model_type") == OWN_FAMILY:
+        return _own_spec(config, path)
     architecture, family = FAMILIES.get(config.get("model_type", ""), ("", None))
     if family is None or (config.get("architectures") or [architecture]) != [architecture]:
         found = ", ".join(config.get("architectures") or ["a model"])
@@ -87,6 +154,7 @@ def read_spec(folder: Path) -> ModelSpec:
             "norm_eps": config.get("rms_norm_eps", 1e-6),
             "rope": _read_rope(rope, path),
             "tied": config.get("tie_word_embeddings", False),
+            "init_std": config.get("initializer_range", 0.02),
         }
     except KeyError as error:
         raise UserError(f"{path} lacks the key {error}. Restore the model's original config.json.") from error

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from tunekit.modules.attention_blocks import BlockAttention
 from tunekit.modules.backend import Backend
+from tunekit.modules.scoring import Scoring
 
 # Takes q [T, heads, size] and k, v [T, kv_heads, size]. Returns [T, heads * size].
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+Attend = Callable[[Tensor, Tensor, Tensor, Scoring | None], Tensor]
 
 
 def tree_attention(subtree_end: Tensor, backend: Backend) -> Attend:

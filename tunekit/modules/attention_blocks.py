@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tunekit.batch import send
 from tunekit.modules.backend import Backend
+from tunekit.modules.scoring import Scoring
 
 
 class _Block(NamedTuple):
@@ -29,8 +30,8 @@ class BlockAttention:
         ]
 
     @torch.compiler.disable
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        output: Tensor = _Attention.apply(q, k, v, self._blocks)
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring | None = None) -> Tensor:
+        output: Tensor = _Attention.apply(q, k, v, self._blocks, scoring)
         return output
 
 
@@ -67,29 +68,54 @@ def _add_product(total: Tensor, keys: slice | Tensor, left: Tensor, right: Tenso
         total.index_add_(1, keys, (left @ right).to(total.dtype))
 
 
-def _probabilities(q: Tensor, k: Tensor, block: _Block) -> Tensor:
+def _probabilities(q: Tensor, k: Tensor, block: _Block, scoring: Scoring | None) -> Tensor:
     """In fp32: scores can be far larger than the differences between them, which bf16 would round away."""
     scores = (q.float() * q.shape[-1] ** -0.5) @ k.float().mT
-    scores.view(len(q), len(block.bias), -1, k.shape[1])[..., block.open_keys :].add_(block.bias)
-    return torch.softmax(scores, -1, out=scores)
+    by_head = scores.view(len(q), len(block.bias), -1, k.shape[1])
+    by_head[..., block.open_keys :].add_(block.bias)
+    if scoring is None or scoring.slopes is None:
+        return torch.softmax(scores, -1, out=scores)
+    distances = scoring.positions[block.queries, None, None] - scoring.positions[block.keys]
+    by_head.addcmul_(scoring.slopes.view(len(q), 1, -1, 1), distances.float(), value=-1)
+    # Far keys would get subnormal probabilities, on which a CPU is many times slower.
+    return torch.threshold_(torch.softmax(scores, -1, out=scores), 1e-20, 0)
+
+
+class _Dropout:
+    """Draws its masks again for the backward pass."""
+
+    def __init__(self, scoring: Scoring | None) -> None:
+        self._rate = scoring.dropout if scoring else 0
+        self._seed = int(torch.randint(2**62, ())) if self._rate else 0
+
+    def factors(self, like: Tensor, block: _Block) -> Tensor | None:
+        if not self._rate:
+            return None
+        random = torch.Generator(like.device).manual_seed(self._seed + block.queries.start)
+        return torch.empty_like(like).bernoulli_(1 - self._rate, generator=random).div_(1 - self._rate)
+
+
+def _times(x: Tensor, factors: Tensor | None) -> Tensor:
+    return x if factors is None else x * factors
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: list[_Block]) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: list[_Block], scoring: Scoring | None) -> Tensor:
         ctx.save_for_backward(q, k, v)
-        ctx.blocks = blocks
+        ctx.blocks, ctx.scoring, ctx.dropout = blocks, scoring, _Dropout(scoring)
         tokens, kv_heads, size = k.shape
         q, k, v = (_by_group(x, kv_heads) for x in (q, k, v))
         output = q.new_empty(tokens, kv_heads, q.shape[-1])
         for block in blocks:
             queries = q[:, block.queries].view(kv_heads, -1, size)
-            mixed = _probabilities(queries, _take(k, block.keys), block).to(v.dtype) @ _take(v, block.keys)
+            probabilities = _probabilities(queries, _take(k, block.keys), block, scoring)
+            mixed = _times(probabilities, ctx.dropout.factors(probabilities, block)).to(v.dtype) @ _take(v, block.keys)
             output[block.queries] = mixed.view(kv_heads, len(block.bias), -1).transpose(0, 1)
         return output.view(tokens, -1)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
         q, k, v = ctx.saved_tensors
         tokens, kv_heads, size = k.shape
         q, k, v, grad = (_by_group(x, kv_heads) for x in (q, k, v, grad))
@@ -98,11 +124,12 @@ class _Attention(torch.autograd.Function):
         for block in ctx.blocks:
             queries, upstream = (x[:, block.queries].view(kv_heads, -1, size) for x in (q, grad))
             keys = _take(k, block.keys)
-            probabilities = _probabilities(queries, keys, block)
-            _add_product(grad_v, block.keys, probabilities.to(v.dtype).mT, upstream)
-            grad_scores = (upstream @ _take(v, block.keys).mT).float()
+            probabilities = _probabilities(queries, keys, block, ctx.scoring)
+            kept = ctx.dropout.factors(probabilities, block)
+            _add_product(grad_v, block.keys, _times(probabilities, kept).to(v.dtype).mT, upstream)
+            grad_scores = _times((upstream @ _take(v, block.keys).mT).float(), kept)
             grad_scores = torch._softmax_backward_data(grad_scores, probabilities, -1, torch.float32).to(q.dtype)
             _add_product(grad_k, block.keys, grad_scores.mT, queries)
             grad_q[block.queries] = (grad_scores @ keys).view(kv_heads, len(block.bias), -1).transpose(0, 1)
         grad_q, grad_k = grad_q.mul_(size**-0.5), grad_k.mul_(size**-0.5)
-        return grad_q.view(tokens, -1, size), grad_k.transpose(0, 1), grad_v.transpose(0, 1), None
+        return grad_q.view(tokens, -1, size), grad_k.transpose(0, 1), grad_v.transpose(0, 1), None, None

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from tunekit.batch import send
+from tunekit.modules.scoring import Scoring
 
 BLOCK = 128
 
@@ -18,12 +19,20 @@ class FlexAttention:
         self._mask = block_mask(subtree_end, device)
         self._kernel = _compiled(dynamic=device.type != "cpu")
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring | None = None) -> Tensor:
+        """It has no dropout."""
         kernel: Any = flex_attention if torch.compiler.is_compiling() else self._kernel
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-        output = kernel(q, k, v, block_mask=self._mask, enable_gqa=True)
+        output = kernel(q, k, v, score_mod=_alibi(scoring), block_mask=self._mask, enable_gqa=True)
         flat: Tensor = output[0].transpose(0, 1).flatten(1)
         return flat
+
+
+def _alibi(scoring: Scoring | None) -> Callable[..., Tensor] | None:
+    if scoring is None or (slopes := scoring.slopes) is None:
+        return None
+    positions = scoring.positions
+    return lambda score, batch, head, query, key: score + slopes[head] * (positions[key] - positions[query])
 
 
 def block_mask(subtree_end: Tensor, device: torch.device) -> BlockMask:

@@ -1,4 +1,4 @@
-"""RMS normalisation, computed in fp32."""
+"""RMSNorm and LayerNorm, computed in fp32 unless asked otherwise."""
 
 from functools import partial
 from typing import Any
@@ -23,6 +23,19 @@ class RMSNorm(nn.Module):
         scale = scale.div_(x.shape[-1]).add_(self.eps).rsqrt_()
         output = _Normalise.apply(x, scale, self.weight, dtype)
         return remakeable(output, partial(_normalise, dtype=dtype), x, scale, self.weight)
+
+
+class LayerNorm(nn.Module):
+    def __init__(self, size: int, eps: float, *, low_precision: bool) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.empty(size)), nn.Parameter(torch.empty(size))
+        self.eps, self.low_precision = eps, low_precision
+
+    def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        inner = dtype if self.low_precision else torch.float32
+        return F.layer_norm(x.to(inner), self.weight.shape, self.weight.to(inner), self.bias.to(inner), self.eps).to(
+            dtype
+        )
 
 
 def _normalise(x: Tensor, scale: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:

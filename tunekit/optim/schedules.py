@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Annotated
 
-from annotated_types import Ge, Le
+from annotated_types import Ge, Gt, Le
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
@@ -19,7 +19,9 @@ _Ratio = Annotated[float, Ge(0), Le(1)] | None
 
 
 class WarmupSchedule(LambdaLR):
-    warmup_steps = 0  # for the pre-flight report
+    def __init__(self, optimizer: Optimizer, multiplier: Callable[[int], float], warmup_steps: int) -> None:
+        super().__init__(optimizer, multiplier)
+        self.warmup_steps = warmup_steps  # for the pre-flight report
 
 
 def cosine_with_warmup(
@@ -60,6 +62,30 @@ def constant_with_warmup(
     return _schedule(optimizer, num_training_steps, num_warmup_steps, warmup_ratio, start_at_zero, lambda _: 1)
 
 
+def olmo_cosine(
+    optimizer: Optimizer,
+    num_training_steps: int,
+    num_warmup_steps: _Steps = None,
+    alpha_f: Annotated[float, Ge(0), Le(1)] = 0.1,
+    t_max: Annotated[int, Gt(0)] | None = None,
+) -> LambdaLR:
+    """Rises from `alpha_f` of the rate, and falls back to it on a cosine by step `t_max`, by default the last.
+
+    After `t_max` it falls in a straight line, to `alpha_f` squared at the end.
+    """
+    warmup = round(WARMUP_SHARE * num_training_steps) if num_warmup_steps is None else num_warmup_steps
+    end = t_max or num_training_steps
+
+    def multiplier(done: int) -> float:
+        if done < warmup:
+            return alpha_f + (1 - alpha_f) * done / warmup
+        if done >= end:
+            return alpha_f * (1 - (1 - alpha_f) * min(1, (done - end) / max(1, num_training_steps - end)))
+        return alpha_f + (1 - alpha_f) * (1 + math.cos(math.pi * (done - warmup) / (end - warmup))) / 2
+
+    return WarmupSchedule(optimizer, multiplier, warmup)
+
+
 def _schedule(
     optimizer: Optimizer,
     total: int,
@@ -76,6 +102,4 @@ def _schedule(
             return done / warmup if start_at_zero else (done + 1) / (warmup + 1)
         return decay((done - warmup) / max(1, total - warmup))
 
-    schedule = WarmupSchedule(optimizer, multiplier)
-    schedule.warmup_steps = warmup
-    return schedule
+    return WarmupSchedule(optimizer, multiplier, warmup)

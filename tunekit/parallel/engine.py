@@ -73,7 +73,10 @@ class Engine:
             note(f"enable_activation_offloading has no effect on {self.backend.device.type}.")
         if self.backend.weights == torch.float16 != self.backend.compute:
             note(f"A CPU is too slow in fp16, so the fp16 weights are computed in {dtype_name(self.backend.compute)}.")
-        if self.plan.share_prefixes and any(layer.spec.dropout for layer in adapters(model).values()):
+        if model.spec.attention_dropout:  # which the fused kernel lacks
+            self.backend = replace(self.backend, flex=False)
+        has_dropout = model.spec.has_dropout or any(layer.spec.dropout for layer in adapters(model).values())
+        if self.plan.share_prefixes and has_dropout:
             note("Prefix sharing is off, because with dropout each sequence draws its own noise.")
             self.plan = replace(self.plan, share_prefixes=False)
 

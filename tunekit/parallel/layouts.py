@@ -109,6 +109,8 @@ def _obstacle(layout: Layout, model: Decoder, elementwise: bool) -> str | None:
         )
     if layout.pipeline > spec.layers:
         return f"plan.pipeline={layout.pipeline}, but the model has only {spec.layers} layers. Lower it."
+    if layout.tensor > 1 and spec.qk_norm_spans_heads:
+        return "plan.tensor cannot split heads that share one q/k norm. Use plan.shard or plan.pipeline."
     if layout.tensor > 1 and model.quantised:
         return "plan.tensor cannot split NF4 weights. Use plan.shard or plan.pipeline with model.quantize_base=true."
     if layout.sharded and layout.shard_stage == 3 and model.quantised and torch.__version__ < "2.12":

@@ -100,6 +100,8 @@ def activation_memory(
     q, kv = q * spec.head_size, kv * spec.head_size
     # Values that a layer keeps for each token.
     mlp, projections = spec.width + 2 * inner, spec.width + 2 * q + 2 * kv
+    mlp += spec.width * (spec.norm != "rms") + 2 * spec.width * bool(spec.residual_dropout)
+    projections += spec.width * (spec.norm != "rms")  # only RMSNorm's output is computed again
     kept = {
         "none": mlp + projections + (q + kv) * spec.qk_norm,
         "product": mlp + projections,

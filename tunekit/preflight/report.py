@@ -1,6 +1,6 @@
 """Gathers the facts and the warnings of a described run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -44,6 +44,7 @@ class Report:
     peak_memory_bytes: int
     available_memory_bytes: int | None
     warnings: list[str]
+    missing: list[str] = field(default_factory=list)  # inputs, without which most other fields are null
 
 
 def examine(trainer: Trainer, *, download: bool) -> Report:
@@ -59,7 +60,7 @@ def examine(trainer: Trainer, *, download: bool) -> Report:
             f"The data {'may hold' if train.all_alike else 'holds'} the token id {largest}, but the model has only "
             f"{model.spec.vocab_size:,} tokens. Check that tokenizer.source and model.source name the same model."
         )
-    look_at_weights = download or has_weights(trainer.checkpointer.source)
+    look_at_weights = download or not trainer.checkpointer.reads_files or has_weights(trainer.checkpointer.source)
     if look_at_weights:
         trainer.checkpointer.check(model)
     available = engine.available_memory or available_memory(engine.backend.device)

@@ -4,7 +4,7 @@ from tunekit.training.checkpoints import Checkpoint
 from tunekit.training.folder import RunFolder
 from tunekit.training.hook import Hook
 from tunekit.training.logs import Log
-from tunekit.training.profiling import PeakMemory, Profiler
+from tunekit.training.profiling import PeakMemory, Profiler, Speed
 from tunekit.training.progress import Progress
 from tunekit.training.save import Save
 from tunekit.training.trackers import TensorBoardLogger, WandBLogger
@@ -20,6 +20,7 @@ __all__ = [
     "Progress",
     "RunFolder",
     "Save",
+    "Speed",
     "TensorBoardLogger",
     "Trainer",
     "Validate",

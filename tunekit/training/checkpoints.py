@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from tunekit import world
-from tunekit.checkpoint.state import checkpoint_path, pack, saved_steps
+from tunekit.checkpoint.state import UNSHARDED, checkpoint_path, pack, saved_steps
 from tunekit.disk import remove
 from tunekit.terminal import console, warn
 from tunekit.training.hook import Hook, Metrics
@@ -22,6 +22,7 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "
 class Checkpoint(Hook):
     """Keeps the last `keep_last_n_checkpoints` (None keeps all) and the best. It goes after every hook with state.
 
+    Unsharded checkpoints have their own interval and count, and one is written at the end.
     `time_limit` is in seconds. On a signal the process exits with 128 plus the signal's number, after the save.
     """
 
@@ -32,9 +33,12 @@ class Checkpoint(Hook):
         save_every_n_minutes: float | None = None,
         keep_last_n_checkpoints: int | None = None,
         time_limit: float | None = None,
+        save_unsharded_every_n_steps: int | None = None,
+        keep_last_n_unsharded: int | None = None,
     ) -> None:
-        self._steps, self._minutes = save_every_n_steps, save_every_n_minutes
-        self._keep, self._time_limit = keep_last_n_checkpoints, time_limit
+        self._steps = {"": save_every_n_steps, UNSHARDED: save_unsharded_every_n_steps}
+        self._keep = {"": keep_last_n_checkpoints, UNSHARDED: keep_last_n_unsharded}
+        self._minutes, self._time_limit = save_every_n_minutes, time_limit
         self._began = self._last_saved = time.monotonic()
         self._longest_step = 0.0
         self._signal: int | None = None
@@ -46,9 +50,13 @@ class Checkpoint(Hook):
         trained = sum(each.numel() for each in trainer.model.parameters() if each.requires_grad)
         size = trained * (4 + trainer.rehearsal.state_bytes)
         size += len(trainer.tokenizer.vocabulary.definition)
-        planned = -(-trainer.total_steps // (self._steps or trainer.total_steps))
-        most = planned if self._keep is None else min(self._keep + 2, trainer.total_steps)  # the best, and a new one
-        trainer.folder.reserve(size * max(1, most - len(saved_steps(trainer.folder.path))))
+        total, more = trainer.total_steps, 0
+        for kind in ("", UNSHARDED)[: 1 + bool(self._steps[UNSHARDED])]:
+            planned, keep = -(-total // (self._steps[kind] or total)), self._keep[kind]
+            # Beside those kept, there is a new one, and of the usual kind the best and those that the clock asks for.
+            most = planned if keep is None else min(keep + 1, planned) if kind else min(keep + 2, total)
+            more += max(1, most - len(saved_steps(trainer.folder.path, kind)))
+        trainer.folder.reserve(size * more)
 
     def on_start(self, trainer: Trainer) -> None:
         self._first_step, self._saved_best = trainer.step + 1, trainer.best_step
@@ -66,7 +74,7 @@ class Checkpoint(Hook):
         out_of_time = self._time_limit is not None and now - self._began + self._longest_step >= self._time_limit
         due = (
             trainer.best_step == trainer.step
-            or (self._steps and trainer.step % self._steps == 0)
+            or self._is_due(trainer, "")
             or (self._minutes and now - self._last_saved >= 60 * self._minutes)
         )
         # A scheduler may warn only one machine, and a hook may stop only one process. The leader's clock counts.
@@ -76,6 +84,9 @@ class Checkpoint(Hook):
         leaving = (received or out_of_time) and not trainer.is_last_step
         # A run that is failing must not push its good checkpoints out.
         saved = (leaving or ((due or trainer.is_last_step) and not trainer.skipped)) and self._save(trainer)
+        is_whole_due = self._steps[UNSHARDED] and (trainer.is_last_step or self._is_due(trainer, UNSHARDED))
+        if is_whole_due and not trainer.skipped:
+            self._save(trainer, UNSHARDED)
         if not saved:  # the best checkpoint is still the one that exists
             trainer.best_step = self._saved_best
         self._saved_best = trainer.best_step
@@ -102,7 +113,10 @@ class Checkpoint(Hook):
             with suppress(OSError):  # a bare write, since print is not re-entrant
                 os.write(2, b"\nSaving after this step. Press Ctrl-C again to leave at once.\n")
 
-    def _save(self, trainer: Trainer) -> bool:
+    def _is_due(self, trainer: Trainer, kind: str) -> bool:
+        return bool((interval := self._steps[kind]) and trainer.step % interval == 0)
+
+    def _save(self, trainer: Trainer, kind: str = "") -> bool:
         run = trainer.folder.path
         self._last_saved = time.monotonic()
         if not all(world.gathered(all(each.isfinite().all() for each in trainer.engine.placement.trained.values()))):
@@ -110,11 +124,13 @@ class Checkpoint(Hook):
                 warn(f"No checkpoint is written at step {trainer.step}, because some weights are not finite.")
             return False
         try:
-            save_checkpoint(trainer)
+            save_checkpoint(trainer, kind)
         except OSError as error:
-            warn(f"Could not write {checkpoint_path(run, trainer.step)}: {error.strerror or error}. The others stay.")
+            path = checkpoint_path(run, trainer.step, kind)
+            warn(f"Could not write {path}: {error.strerror or error}. The others stay.")
             return False
-        for step in saved_steps(run)[: -self._keep] if self._keep and world.is_leader() else []:
-            if step != trainer.best_step:
-                remove(checkpoint_path(run, step))
+        if (keep := self._keep[kind]) and world.is_leader():
+            for step in [each for each in saved_steps(run, kind) if each <= trainer.step][:-keep]:
+                if kind or step != trainer.best_step:
+                    remove(checkpoint_path(run, step, kind))
         return True

@@ -1,4 +1,4 @@
-"""A run's output folder. It belongs to one live run at a time, and another run's results are never overwritten."""
+"""A run's output folder. It belongs to one live run at a time, and keeps an earlier run's results unless told."""
 
 import os
 import shlex
@@ -23,14 +23,24 @@ _SIGNATURE = ".run"
 
 
 class RunFolder:
-    """`settings` are recorded in config.yaml. With `resume` "auto", the run resumes if there is a checkpoint."""
+    """`settings` are recorded in config.yaml. With `resume` "auto", the run resumes if there is a checkpoint.
+
+    Otherwise it goes on from the checkpoint `load_path`, if given. With `overwrite`, it may replace an earlier run.
+    """
 
     def __init__(
-        self, path: str | Path, settings: Mapping[str, Any] | None = None, *, resume: bool | Literal["auto"] = False
+        self,
+        path: str | Path,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        resume: bool | Literal["auto"] = False,
+        load_path: str | Path | None = None,
+        overwrite: bool = False,
     ) -> None:
         self.path = user_path(path)
         self.settings = dict(settings or {})
-        self.resume = resume
+        self.resume, self.overwrite = resume, overwrite
+        self.load_path = None if load_path is None else user_path(load_path)
         self.recipe: str | None = None  # as the command line named it
         self._lock = FileLock(self.path / ".lock")  # the system frees it when its process dies
         self._made: list[Path] = []
@@ -49,7 +59,7 @@ class RunFolder:
             ) from error
         except OSError as error:
             raise UserError(f"Cannot write to output_dir {self.path}: {error.strerror}.") from error
-        if not self.resume:
+        if not self.resume and not (self.overwrite and recorded_settings(self.path)):
             self.refuse_if_used()
 
     def refuse_if_used(self, names: tuple[str, ...] | None = None) -> None:
@@ -105,7 +115,9 @@ class RunFolder:
 
     def record_settings(self) -> None:
         # With `true` on record, the file could not start the same run in a new folder.
+        # And with save_overwrite, trying that file would erase this run.
         settings = self.settings | ({"resume_from_checkpoint": False} if self.resume is True else {})
+        settings |= {"save_overwrite": False} if self.overwrite else {}
         try:
             record_settings(self.path, settings if self.settings else recorded_settings(self.path) or {})
         except OSError as error:

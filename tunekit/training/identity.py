@@ -16,10 +16,10 @@ if TYPE_CHECKING:
 
 # The settings that decide the result. Data, tokenizer and weights are compared by content, so that they may move.
 _DECISIVE = (
-    *("model", "loss", "optimizer", "lr_scheduler", "clip_grad_norm"),
+    *("model", "loss", "optimizer", "lr_scheduler", "clip_grad_norm", "weight_decay_on"),
     *("global_batch_size", "max_steps_per_epoch", "shuffle", "seed"),
 )
-_INCIDENTAL = ("model.source", "optimizer.fused", "optimizer.foreach")
+_INCIDENTAL = ("model.source", "optimizer.fused", "optimizer.foreach", "lr_scheduler.num_training_steps")
 _BEHIND_THE_DATA = ("dataset", "tokenizer", "val_fraction", "start_date")
 _UNSET = "unset"
 

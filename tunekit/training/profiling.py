@@ -1,5 +1,6 @@
 """Hooks that measure where memory and time go."""
 
+from collections import deque
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +21,19 @@ class PeakMemory(Hook):
 
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
         metrics["peak_memory_bytes"] = max(world.gathered(peak_memory(trainer.engine.backend.device)))
+
+
+class Speed(Hook):
+    """Adds `tokens_per_second_per_device` and `steps_per_second`, over the last `window` steps."""
+
+    def __init__(self, window: int) -> None:
+        self._recent: deque[tuple[int, float]] = deque(maxlen=window)
+
+    def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
+        self._recent.append((metrics["tokens"], metrics["seconds"]))
+        tokens, seconds = map(sum, zip(*self._recent, strict=True))
+        metrics["tokens_per_second_per_device"] = tokens / seconds / world.size()
+        metrics["steps_per_second"] = len(self._recent) / seconds
 
 
 class Profiler(Hook):

@@ -17,12 +17,14 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from tunekit import world
 from tunekit.adapters.swap import adapters
-from tunekit.checkpoint.huggingface import base_weights
+from tunekit.checkpoint.huggingface import Fetch, base_weights
 from tunekit.checkpoint.peft import check_adapter, file_keys
 from tunekit.checkpoint.pieces import Box
 from tunekit.checkpoint.state import (
+    UNSHARDED,
     checkpoint_path,
     checksums,
+    damage,
     intact_checkpoints,
     read_optimizer,
     read_state,
@@ -33,6 +35,7 @@ from tunekit.checkpoint.state import (
 from tunekit.checkpoint.weights import WeightFiles, write_pieces
 from tunekit.disk import publishing, remove, sync
 from tunekit.errors import UserError
+from tunekit.models.decoder import Decoder
 from tunekit.parallel.layouts import Layout
 from tunekit.recorded import recorded_settings
 from tunekit.terminal import note
@@ -44,13 +47,14 @@ if TYPE_CHECKING:
 _STOPPING_RULES = ("early_stopping_patience", "best_metric", "hooks")
 
 
-def save_checkpoint(trainer: Trainer) -> None:
+def save_checkpoint(trainer: Trainer, kind: str = "") -> None:
     """Every process calls this, and only the leader raises if a write fails.
 
     The folder is also an adapter or a model, with its tokenizer, so any checkpoint can be tried or served.
     """
     placement, checkpointer, tokenizer = trainer.engine.placement, trainer.checkpointer, trainer.tokenizer
-    model, path = placement.outline, checkpoint_path(trainer.folder.path, trainer.step)
+    model, path = placement.outline, checkpoint_path(trainer.folder.path, trainer.step, kind)
+    split = placement.layout.split
     with ExitStack() as stack:
         folder = None
         try:
@@ -59,32 +63,48 @@ def save_checkpoint(trainer: Trainer) -> None:
             folder = world.gathered(folder)[0]
         if folder is None:
             return
-        pieces = world.gathered(_write_pieces(trainer, folder) if placement.layout.split else {})
+        pieces = world.gathered(_write_pieces(trainer, folder, weights=not kind) if split else {})
         with placement.gathering() as fetch:
             if not world.is_leader():
                 return
             if failure := next((each for each in pieces if isinstance(each, OSError)), None):
                 raise failure
+            state, known = state_of(trainer), ChainMap(*(each for each in pieces if isinstance(each, dict)))
+            if fetch and kind == UNSHARDED:
+                state, known = state | _joined(model, folder, fetch), ChainMap()
             if adapters(model):
                 checkpointer.save_adapter(model, folder, fetch)
-            elif placement.layout.split:
+            elif split and not kind:
                 checkpointer.save_config(model, folder, tokenizer.stop_ids, torch.float32)
             else:
-                checkpointer.save_model(model, folder, tokenizer.stop_ids, torch.float32)
+                checkpointer.save_model(model, folder, tokenizer.stop_ids, torch.float32, fetch)
         tokenizer.save(folder, json_only=True)
-        write_state(folder, state_of(trainer), ChainMap(*(each for each in pieces if isinstance(each, dict))))
+        write_state(folder, state, known)
 
 
-def _write_pieces(trainer: Trainer, folder: Path) -> dict[str, str] | OSError:
+def _joined(model: Decoder, folder: Path, fetch: Fetch) -> dict[str, Any]:
+    """What a whole model's state has, from the optimizer's pieces in the folder, which are then deleted."""
+    shapes = {name: each.shape for name, each in model.named_parameters()}
+    optimizer = read_optimizer(folder, {name: Box.whole(shape) for name, shape in shapes.items()}, shapes)
+    for path in folder.glob("optimizer-*"):
+        path.unlink()
+    return {"optimizer": optimizer, "weights": {name: fetch(name) for name in _beside_adapter(model)}}
+
+
+def _beside_adapter(model: Decoder) -> list[str]:
+    """The weights that are trained as well as an adapter."""
+    return [name for name, each in base_weights(model).items() if each.requires_grad] if adapters(model) else []
+
+
+def _write_pieces(trainer: Trainer, folder: Path, *, weights: bool) -> dict[str, str] | OSError:
     """This process's files of a split model, and their checksums."""
     placement = trainer.engine.placement
     states = {name: state for name, state in _optimizer_states(trainer).items() if placement.owns(name)}
-    # Beside an adapter goes what else is trained. Without one, the folder is a model, and needs every weight.
-    base = base_weights(placement.outline)
-    names = [name for name, each in base.items() if each.requires_grad or not adapters(placement.outline)]
+    model = placement.outline
+    names = _beside_adapter(model) if adapters(model) else list(base_weights(model))
     try:
         paths = write_optimizer_pieces(folder, states, placement.boxes)
-        if names:
+        if names and weights:
             pieces = {name: placement.piece(name) for name in names if placement.owns(name)}
             paths.append(write_pieces(folder, pieces, placement.boxes))
         for path in paths:
@@ -97,7 +117,6 @@ def _write_pieces(trainer: Trainer, folder: Path) -> dict[str, str] | OSError:
 def state_of(trainer: Trainer) -> dict[str, Any]:
     """Less the pieces of a split model."""
     whole = not trainer.engine.chosen.split
-    beside_adapter = base_weights(trainer.model) if whole and adapters(trainer.model) else {}
     return {
         "step": trainer.step,
         "total_steps": trainer.total_steps,
@@ -107,7 +126,7 @@ def state_of(trainer: Trainer) -> dict[str, Any]:
         "settings": trainer.folder.settings,
         "fingerprints": contents(trainer),
         "plan": {"asked": _asked_plan(trainer), "chosen": _chosen_plan(trainer)},
-        "weights": {key: value for key, value in beside_adapter.items() if value.requires_grad},
+        "weights": {name: trainer.model.get_parameter(name) for name in _beside_adapter(trainer.model) if whole},
         "optimizer": _optimizer_states(trainer) if whole else {},
         "param_groups": trainer.optimizer.state_dict()["param_groups"],
         "schedule": trainer.scheduler.state_dict() if trainer.scheduler else None,
@@ -120,9 +139,12 @@ def state_of(trainer: Trainer) -> dict[str, Any]:
 def find_checkpoint(trainer: Trainer) -> Path | None:
     """The checkpoint to resume from, if the run resumes. Nothing is changed yet."""
     folder = trainer.folder
-    if not folder.resume:
+    path = next(intact_checkpoints(folder.path), None) if folder.resume else None
+    if path is None and folder.resume is not True and (path := folder.load_path) and (fault := damage(path)):
+        raise UserError(f"load_path {path} is not an intact checkpoint ({fault}). Name a folder in checkpoints/.")
+    if not folder.resume and not path:
         return None
-    if path := next(intact_checkpoints(folder.path), None):
+    if path:
         state = read_state(path, "step", "settings", "fingerprints")
         refuse_changes(trainer, state["settings"], state["fingerprints"])
         if state["step"] > trainer.total_steps:
@@ -136,8 +158,9 @@ def find_checkpoint(trainer: Trainer) -> Path | None:
     # The same run may start again where it died before its first checkpoint.
     settings = recorded_settings(folder.path)
     is_foreign = settings is None and (folder.path / "config.yaml").exists()
-    folder.refuse_if_used(None if is_foreign else ("adapter", "model"))
-    refuse_changes(trainer, settings or {}, {})
+    if is_foreign or not folder.overwrite:
+        folder.refuse_if_used(None if is_foreign else ("adapter", "model"))
+        refuse_changes(trainer, settings or {}, {})
     return None
 
 
@@ -170,12 +193,19 @@ def restore(trainer: Trainer, path: Path) -> None:
 
 
 def clear_the_way(trainer: Trainer) -> None:
-    """Delete unfinished writes, and rename damaged checkpoints that lie ahead, which would count as the newest."""
+    """Delete unfinished writes, and rename damaged checkpoints that lie ahead, which would count as the newest.
+
+    A run that overwrites deletes those ahead, which from a fresh start are all.
+    """
     for path in (trainer.folder.path / "checkpoints").glob(".step_*"):
         remove(path)
-    for step in saved_steps(trainer.folder.path):
-        if step > trainer.step:
-            path = checkpoint_path(trainer.folder.path, step)
+    run = trainer.folder.path
+    for path in (checkpoint_path(run, step, kind) for kind in ("", UNSHARDED) for step in saved_steps(run, kind)):
+        if int(path.name.split("_")[1]) <= trainer.step:
+            continue
+        if trainer.folder.overwrite:
+            remove(path)
+        elif not path.name.endswith(UNSHARDED):
             remove(aside := path.with_name(f"damaged_{path.name}"))
             path.rename(aside)
 

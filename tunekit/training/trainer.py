@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -16,13 +16,14 @@ from torch.optim.lr_scheduler import LRScheduler
 from tunekit import world
 from tunekit.batch import Example
 from tunekit.checkpoint import HFCheckpointer
+from tunekit.checkpoint.huggingface import EMBEDDING
 from tunekit.data import Loader
 from tunekit.data.examples import as_examples
 from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.errors import Suspended, UserError
 from tunekit.losses import Objective
 from tunekit.parallel import Engine
-from tunekit.terminal import warn
+from tunekit.terminal import console, warn
 from tunekit.training import resume
 from tunekit.training.folder import RunFolder
 from tunekit.training.hook import Metrics, as_hooks, call
@@ -55,6 +56,8 @@ class Trainer:
         validation: Sequence[Example] = (),
         schedule: Callable[..., LRScheduler | None] | None = None,
         clip_grad_norm: float | None = None,
+        weight_decay_on: Literal["all", "linear"] = "all",
+        dry_run: bool = False,
         seed: int = 0,
         hooks: Iterable[Any] = (),
     ) -> None:
@@ -70,6 +73,7 @@ class Trainer:
         self.findings: dict[str, Any] = {}  # what hooks find out for the report
         self._make_optimizer, self._make_schedule = optimizer, schedule
         self._clip, self.seed = clip_grad_norm, seed
+        self._decays_all, self._dry_run = weight_decay_on == "all", dry_run
         self._upcoming: list[Example] = []
         self._suspended = False
         self._exit_status: int | None = None
@@ -96,6 +100,10 @@ class Trainer:
             closing.callback(self.folder.close)
             for hook in reversed(self.hooks):
                 closing.callback(call, [hook], "close")
+            self._prepare()
+            if self._dry_run:
+                console.print("The dry run has built the model and its optimizer. Nothing is trained or saved.")
+                return
             self._start()
             while not self.is_last_step and not self._suspended:
                 self.step += 1
@@ -128,7 +136,7 @@ class Trainer:
     def rehearsal(self) -> Rehearsal:
         return rehearse(self._make_optimizer, self._schedule, self.engine.backend.device)
 
-    def _start(self) -> None:
+    def _prepare(self) -> None:
         self.engine.check_devices()
         if world.is_leader():
             self.folder.open(self.checkpointer.source)
@@ -141,10 +149,12 @@ class Trainer:
         world.gathered(None)  # no process loads weights before all have passed their checks
         self.engine.load(self.checkpointer, self.seed)
         refuse_disagreement(self)
-        self.optimizer = self._make_optimizer(self._parameters())
+        self.optimizer = self._make_optimizer(self._parameters() if self._decays_all else self._decay_groups())
         self.scheduler = self._schedule(self.optimizer)
         if checkpoint:
             resume.restore(self, checkpoint)
+
+    def _start(self) -> None:
         if world.is_leader():
             resume.clear_the_way(self)
             self.folder.record_settings()
@@ -204,6 +214,15 @@ class Trainer:
 
     def _parameters(self) -> list[torch.nn.Parameter]:
         return list(self.engine.placement.trained.values())
+
+    def _decay_groups(self) -> list[dict[str, Any]]:
+        """Biases, norms and the embedding do not decay, and so neither does a head that is tied to it."""
+        trained = self.engine.placement.trained
+        linear = {name for name, each in trained.items() if each.ndim == 2 and name != EMBEDDING}
+        return [
+            {"params": [each for name, each in trained.items() if name in linear]},
+            {"params": [each for name, each in trained.items() if name not in linear], "weight_decay": 0.0},
+        ]
 
     def _schedule(self, optimizer: Optimizer) -> LRScheduler | None:
         return self._make_schedule(optimizer, num_training_steps=self.total_steps) if self._make_schedule else None
