@@ -1,7 +1,8 @@
 """Runs this process's share of a step forward and backward, and sums the result with the other processes'."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -64,6 +65,7 @@ class Engine:
             choose_backend(device, dtype, compile=compile, offload=enable_activation_offloading)
         )
         self.plan = plan or Plan()
+        self._may_share = self.plan.share_prefixes  # as asked, whatever dropout makes of it
         self.placement = Placement(model, Layout(), self.backend)  # until the model loads
         self.available_memory: int | None = None  # to plan for, in place of the device's
         self.loss_scale = LossScale()
@@ -174,6 +176,19 @@ class Engine:
                 totals["loss"], placement.gradient_norm(), placement.trained.values()
             ):
                 return totals, computed
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """No gradients and no dropout, so prefixes may be shared. A plan that shrinks in here is not kept."""
+        chosen, was_training = self.chosen, self.model.training
+        self.chosen = replace(chosen, share_prefixes=self._may_share, recompute="none")
+        self.model.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.chosen = chosen
+            self.model.train(was_training)
 
     def infer(self, batch: Batch, attend: Attend, score: Score, backend: Backend, recompute: Recompute) -> Tensor:
         """The model's scores, without gradients. Every process of a split model calls this, and gets the leader's."""

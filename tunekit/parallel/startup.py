@@ -87,10 +87,10 @@ def _probe(model: Decoder, backend: Backend, recompute: Recompute) -> list[Tenso
     watched = [layer.lora_B for layer in adapters(model).values()] or [
         each for each in model.parameters() if each.requires_grad and each.ndim == 1
     ]
-    watched = [each for each in watched if not each.is_meta]
+    watched = [each for each in watched if each.requires_grad and not each.is_meta]  # none, if it is only evaluated
     try:
         model.eval()  # no dropout
-        for part, with_gradients in ((examples, True), (examples[:1], True), (examples[:1], False)):
+        for part, with_gradients in ((examples, bool(watched)), (examples[:1], bool(watched)), (examples[:1], False)):
             batch = build_batch(part, multiple=backend.multiple)
             attend = tree_attention(batch.subtree_end, backend)
             with torch.set_grad_enabled(with_gradients):
