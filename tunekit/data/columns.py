@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any, Literal
 
 from tunekit.data.messages import as_text
@@ -22,18 +23,22 @@ def read_columns(row: Mapping[str, Any], column_map: Mapping[Column, str], known
         used.add(_folded(name))
         return cell(row, name, f"dataset.column_map.{target}")
 
-    def mapped(target: str, source: str) -> Any:
-        if source in row or not _PLACEHOLDER.search(source):
-            return take(source, target)
-        return _PLACEHOLDER.sub(lambda match: as_text(take(match[1], target)) if match[1] else match[0][0], source)
-
-    columns: dict[str, Any] = {target: mapped(target, source) for target, source in column_map.items()}
+    columns: dict[str, Any] = {
+        target: mapped(row, source, partial(take, target=target)) for target, source in column_map.items()
+    }
     for key, value in row.items():
         if (name := _folded(key)) in known and name not in used:
             if name in columns:
                 raise UserError(f"two columns are named '{name}' but for letter case. Pick one in dataset.column_map.")
             columns[name] = _without_nan(value)
     return columns
+
+
+def mapped(row: Mapping[str, Any], source: str, take: Callable[[str], Any]) -> Any:
+    """`source` names a column, or is a text with columns in braces. `take` reads a column."""
+    if source in row or not _PLACEHOLDER.search(source):
+        return take(source)
+    return _PLACEHOLDER.sub(lambda match: as_text(take(match[1])) if match[1] else match[0][0], source)
 
 
 def cell(row: Mapping[str, Any], name: str, setting: str) -> Any:
