@@ -40,6 +40,8 @@ metric_rows: 32                   # held-out prompts that metrics are measured o
 best_metric: val_loss             # picks the best checkpoint; or a metric, such as val_exact_match
 early_stopping_patience: null     # end the run after this many validations without a new best
 report_samples: 4                 # held-out prompts answered before and after training
+evaluators: []                    # tunekit.evaluation.Perplexity, Downstream, MultipleChoice or LMEval
+eval_every_n_steps: null          # they also run after the last step; null is only then
 
 # Checkpoints
 resume_from_checkpoint: false     # true, or auto: resume if there is a checkpoint

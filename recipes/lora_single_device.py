@@ -12,7 +12,7 @@ from tunekit.export import Export
 from tunekit.parallel import Engine
 from tunekit.preflight import Preflight
 from tunekit.report import Report
-from tunekit.training import Checkpoint, Log, PeakMemory, Progress, RunFolder, Save, Speed, Validate
+from tunekit.training import Checkpoint, Evaluate, Log, PeakMemory, Progress, RunFolder, Save, Speed, Validate
 
 ENGINE = "device", "dtype", "compile", "enable_activation_checkpointing", "enable_activation_offloading"
 ORDER = "global_batch_size", "epochs", "max_steps", "max_steps_per_epoch", "shuffle", "seed", "drop_last", "one_pass"
@@ -47,6 +47,7 @@ def build(cfg: Config) -> Trainer:
             Preflight(),
             instantiate(cfg.profiler),
             Validate(instantiate(cfg.metrics), **cfg.pick(*VALIDATION)),
+            Evaluate(instantiate(cfg.evaluators), eval_every_n_steps=cfg.eval_every_n_steps),
             PeakMemory() if cfg.log_peak_memory_stats else None,
             Speed(cfg.speed_window) if cfg.speed_window else None,
             *instantiate(cfg.hooks),

@@ -40,6 +40,7 @@ TYPES: dict[str, Any] = {
     "best_metric": str,
     "early_stopping_patience": _Count | None,
     "report_samples": Annotated[int, Ge(0)],
+    "eval_every_n_steps": _Count | None,
     "resume_from_checkpoint": Literal["auto"] | bool,
     "save_every_n_steps": _Count | None,
     "save_every_n_minutes": Annotated[float, Gt(0)] | None,
@@ -76,10 +77,11 @@ COMPONENTS = {
     "profiler": 0,
     "hooks": 0,
     "metrics": 0,
+    "evaluators": 0,
     "export": 0,
 }
 _TRAINING = ("model", "tokenizer", "checkpointer", "dataset", "optimizer")
-_MAY_BE_LISTS = ("dataset", "dataset_val", "metric_logger", "hooks", "metrics", "export")
+_MAY_BE_LISTS = ("dataset", "dataset_val", "metric_logger", "hooks", "metrics", "evaluators", "export")
 # Used while the config loads, so a recipe need not read them.
 CONSUMED = frozenset({"config_version", "base_model", "batch_size", "gradient_accumulation_steps", "start_date"})
 
@@ -118,7 +120,7 @@ def settle(values: dict[str, Any], processes: int) -> Config:
     search |= {key: _seconds(search[key], f"autotune.{key}") for key in ("max_time_per_task", "max_search_time")}
     if not re.fullmatch(DEVICE, values["device"]):
         raise UserError(f"device cannot be {values['device']!r}. Choose cpu, cuda, cuda:N, mps or auto.")
-    for key in ("hooks", "metrics", "export"):
+    for key in ("hooks", "metrics", "evaluators", "export"):
         values[key] = values[key] if isinstance(values[key], list) else list(filter(None, [values[key]]))
     # A recipe with keys of its own need not train. If it does ask for one of these, it is told that there is none.
     if values.keys() - TYPES.keys() - COMPONENTS.keys() and not any(values[key] for key in _TRAINING):

@@ -1,5 +1,8 @@
-"""Metrics that score generated replies."""
+"""Evaluators, which measure a model on sets of their own, and metrics that score generated replies."""
 
+from tunekit.evaluation.downstream import Downstream
 from tunekit.evaluation.metrics import ExactMatch, RankCorrelation, ValidJSON
+from tunekit.evaluation.multiple_choice import MultipleChoice
+from tunekit.evaluation.perplexity import Perplexity
 
-__all__ = ["ExactMatch", "RankCorrelation", "ValidJSON"]
+__all__ = ["Downstream", "ExactMatch", "MultipleChoice", "Perplexity", "RankCorrelation", "ValidJSON"]

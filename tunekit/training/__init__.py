@@ -1,6 +1,7 @@
 """The one training loop, and the hooks that surround it."""
 
 from tunekit.training.checkpoints import Checkpoint
+from tunekit.training.evaluate import Evaluate
 from tunekit.training.folder import RunFolder
 from tunekit.training.hook import Hook
 from tunekit.training.logs import Log
@@ -13,6 +14,7 @@ from tunekit.training.validate import Validate
 
 __all__ = [
     "Checkpoint",
+    "Evaluate",
     "Hook",
     "Log",
     "PeakMemory",

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tunekit.evaluation.evaluator import PREFIX
 from tunekit.terminal import warn
 from tunekit.training.history import History
 from tunekit.training.hook import Hook, Metrics, as_hooks, call
@@ -9,7 +10,7 @@ from tunekit.training.trainer import Trainer
 
 
 class Log(Hook):
-    """`loggers` are hooks. They get every `every_n_steps`-th step, and those with a validation."""
+    """`loggers` are hooks. They get every `every_n_steps`-th step, and those with a validation or an evaluation."""
 
     leader_only = True
 
@@ -35,7 +36,10 @@ class Log(Hook):
             self._tell("on_step", trainer, dict(line))
 
     def on_end(self, trainer: Trainer) -> None:
-        self._history.add(trainer.metrics)  # with a last validation, if a hook ended the run between two
+        known = set(self._history.lines[-1]) if self._history.lines else set()
+        line = self._history.add(trainer.metrics)
+        if line.keys() - known:  # last measurements, after a hook ended the run between two
+            self._tell("on_step", trainer, dict(line))
         self._tell("on_end", trainer)
 
     def state_dict(self) -> dict[str, Any]:
@@ -62,4 +66,5 @@ class Log(Hook):
 
 
 def is_due(metrics: Metrics, interval: int, last_step: int) -> bool:
-    return bool(metrics["step"] % interval == 0 or metrics["step"] == last_step or "val_loss" in metrics)
+    measured = "val_loss" in metrics or any(name.startswith(PREFIX) for name in metrics)
+    return bool(metrics["step"] % interval == 0 or metrics["step"] == last_step or measured)

@@ -75,6 +75,9 @@ class WandBLogger(Hook):
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
         self._log(metrics)
 
+    def on_end(self, trainer: Trainer) -> None:
+        self._run.summary.update(trainer.metrics)  # W&B takes no additions to a step that it already has
+
     def close(self) -> None:
         if self._run is not None:
             self._run.finish()
@@ -82,6 +85,7 @@ class WandBLogger(Hook):
     def _log(self, metrics: Metrics) -> None:
         if metrics["step"] >= self._next_step:
             self._run.log(dict(metrics), step=metrics["step"], commit=True)
+            self._next_step = metrics["step"] + 1
 
 
 class TensorBoardLogger(Hook):

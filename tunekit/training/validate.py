@@ -5,14 +5,11 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from tunekit import world
-from tunekit.batch import Batch
 from tunekit.errors import UserError, suggest
 from tunekit.evaluation.metrics import metric_name
 from tunekit.evaluation.replies import Questions
+from tunekit.evaluation.scoring import run_scored
 from tunekit.generation.generator import Generator
 from tunekit.losses import ChunkedCrossEntropy, Objective
 from tunekit.modules.head import target_log_probs
@@ -125,19 +122,18 @@ class Validate(Hook):
             note(f"Stopping early: {self._criterion} has not improved since step {trainer.best_step or 0}.")
             trainer.stop()
 
-    @torch.no_grad()
     def _losses(self, trainer: Trainer, objective: Objective) -> Metrics:
-        trainer.model.eval()
         totals: dict[str, float] = {}
         count, by_row = 0.0, []
-        for start in range(0, len(trainer.validation), _EXAMPLES_AT_A_TIME):
-            examples = trainer.validation[start : start + _EXAMPLES_AT_A_TIME]
-            count += objective.count(examples)
-            for name, value in trainer.engine.run(examples, recorder := _RowLosses(objective), 1)[0].items():
-                totals[name] = totals.get(name, 0.0) + float(value)
-            by_row += [float(recorder.losses.get(example, 0)) for example in examples]
+        with trainer.engine.evaluating():
+            for start in range(0, len(trainer.validation), _EXAMPLES_AT_A_TIME):
+                examples = trainer.validation[start : start + _EXAMPLES_AT_A_TIME]
+                count += objective.count(examples)
+                sums, scores = run_scored(trainer.engine, examples, objective)
+                for name, value in sums.items():
+                    totals[name] = totals.get(name, 0.0) + float(value)
+                by_row += [-float(s.sum()) / (each.target_count or 1) for each, s in zip(examples, scores, strict=True)]
         if objective.score is target_log_probs:
-            by_row = [max(each) for each in zip(*world.gathered(by_row), strict=True)]  # 0 where it was not scored
             worst = sorted(range(len(by_row)), key=by_row.__getitem__, reverse=True)[:_WORST_ROWS]
             trainer.findings["worst_rows"] = [_row(trainer, number) | {"loss": by_row[number]} for number in worst]
         return {f"val_{name}": total / (count or 1) for name, total in totals.items()}
@@ -165,22 +161,6 @@ class Validate(Hook):
             "samples": [row | reply for row, reply in zip(rows, replies, strict=False)],
         }
         return replies
-
-
-class _RowLosses(Objective):
-    """Passes everything on to an objective, and notes each example's mean cross-entropy where the scores give it."""
-
-    def __init__(self, objective: Objective) -> None:
-        self._objective, self.score = objective, objective.score
-        self.losses: dict[Any, Tensor] = {}
-
-    def loss(self, scores: Tensor, batch: Batch) -> Tensor | Mapping[str, Tensor]:
-        if self.score is target_log_probs:
-            parts = scores.split([example.target_count for example in batch.examples])
-            self.losses |= {
-                example: -part.mean() for example, part in zip(batch.examples, parts, strict=True) if len(part)
-            }
-        return self._objective.loss(scores, batch)
 
 
 def _row(trainer: Trainer, number: int) -> dict[str, str]:
