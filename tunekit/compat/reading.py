@@ -89,7 +89,8 @@ class Section:
         self.choose(key, dict.fromkeys(supported), supported[0])
 
     def ignore(self, why: str, *keys: str) -> None:
-        self.ledger.inert += [f"{join(self.path, key)} ({why})" for key in keys if key in self.unread]
+        if given := [join(self.path, key) for key in keys if key in self.unread]:
+            self.ledger.inert.append(f"{', '.join(given)} ({why})")
         self.unread = {key: value for key, value in self.unread.items() if key not in keys}
 
     def unknown(self, key: str) -> str:

@@ -17,7 +17,7 @@ _TRAINING = (
     *("model", "tokenizer", "loss", "optimizer", "lr_scheduler", "clip_grad_norm"),
     *("global_batch_size", "epochs", "max_steps", "seed", "dtype"),
 )
-_PATHS = ("data_files", "data_dir", "path", "merges_file", "chat_template")
+_PATHS = ("data_files", "paths", "data_dir", "path", "merges_file", "chat_template")
 
 
 def model_card(trained: Trained) -> str:
@@ -40,9 +40,15 @@ def model_card(trained: Trained) -> str:
         "Data": {key: trained.settings[key] for key in _DATA if trained.settings.get(key)},
         "Settings": {key: trained.settings[key] for key in _TRAINING if trained.settings.get(key) is not None},
     }
+    summary = f"Fine-tuned with tunekit {version('tunekit')}.{method} The base model's licence applies."
+    if str((trained.settings.get("checkpointer") or {}).get("_component_")).endswith(".RandomWeights"):
+        summary, sections["Base model"] = (
+            f"Pretrained from random weights with tunekit {version('tunekit')}.{method}",
+            {},
+        )
     parts = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
-        f"Fine-tuned with tunekit {version('tunekit')}.{method} The base model's licence applies.",
+        summary,
         *(f"## {title}\n\n{_fenced(_without_folders(values))}" for title, values in sections.items() if values),
     ]
     return "\n\n".join(parts) + "\n"
