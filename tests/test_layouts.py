@@ -57,6 +57,9 @@ def test_one_process_offloads(model_of):
     assert cli("run", *command(model_of, "full", "offload=true")).exit_code == 0
     assert cli("run", *command(model_of, "full")).exit_code == 0
     assert_same_result("full-offload=true", "full-")
+    # The first pass is then one that generates.
+    finished = command(model_of, "full", "offload=true", "plan.shard_stage=3", "resume_from_checkpoint=true")
+    assert cli("run", *finished).exit_code == 0
 
 
 @pytest.mark.parametrize(

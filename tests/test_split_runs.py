@@ -34,6 +34,12 @@ class Constants:
         for piece in trainer.optimizer.param_groups[0]["params"]:
             piece.data.fill_(world.rank() + 1)
 
+class Reader:
+    leader_only = True
+
+    def on_step(self, trainer, metrics):
+        metrics["own_norm"] = float(sum(each.grad.square().sum() for each in trainer.model.parameters()).sqrt())
+
 class Counting(ChunkedCrossEntropy):
     seen = 0
 
@@ -155,7 +161,11 @@ def test_all_else_in_a_run_works_with_a_split_model(model_of, subtests):
     }
     runs = [command(model_of, *each) for each in cases.values()]
     runs += [command(model_of, *constants, "max_steps=1"), command(model_of, *constants, "max_steps=1", RESUME)]
-    runs += [command(model_of, "full", "stage2", "hooks=[parts.FullDisk]", "save_every_n_steps=1", "max_steps=3")]
+    runs += [
+        command(
+            model_of, "full", "stage2", "hooks=[parts.FullDisk, parts.Reader]", "save_every_n_steps=1", "max_steps=3"
+        )
+    ]
     runs += [command(model_of, "lora", "pipeline", "hooks=[parts.Flex]", "max_steps=1")]
     result = run_all(2, runs)
 
@@ -177,6 +187,8 @@ def test_all_else_in_a_run_works_with_a_split_model(model_of, subtests):
     with subtests.test("one process's full disk costs only that checkpoint"):
         assert "Could not write full-stage2/checkpoints/step_2" in result.stderr
         assert sorted(os.listdir("full-stage2/checkpoints")) == ["step_1", "step_3"]
+    with subtests.test("one process alone can read its pieces"):
+        assert all(0 < step["own_norm"] < step["grad_norm"] for step in steps("full-stage2"))
     with subtests.test("a kernel that fails in one process is dropped in all"):
         assert "Going on without fused attention" in result.stderr
     with subtests.test("a checkpoint in pieces is a model"):

@@ -79,7 +79,8 @@ class Searcher:
         search, (tokens, memory) = self._search, self._estimates[candidate]
         number = 1 + max((trial.number for trial in self._state.trials), default=0)
         own = self._folder / record.LOGS / ".running"  # a split model asks for a folder that all machines see
-        config = write_config(self._with(candidate, tokens), scratch, output_dir=str(own), resume_from_checkpoint=False)
+        afresh = {"output_dir": str(own), "resume_from_checkpoint": False, "load_path": None, "dry_run": False}
+        config = write_config(self._with(candidate, tokens), scratch, **afresh)
         started = time.monotonic()
         with _without(own), display.running(number, candidate, self._history(), search.metric):
             call = partial(measure, self._recipe, config, search.trial_steps)

@@ -38,11 +38,9 @@ def among_others() -> Iterator[None]:
         yield
         return
     launcher = os.getppid()
-    import torch
     import torch.distributed as distributed
 
-    has_nccl = torch.cuda.is_available() and distributed.is_nccl_available()
-    distributed.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=_PATIENCE)
+    distributed.init_process_group(world.backends(), timeout=_PATIENCE)
     console.quiet = error_console.quiet = not world.is_leader()
     (lifeline := _Lifeline(distributed, launcher)).start()
     try:

@@ -41,6 +41,8 @@ class Generator:
         _forward: Callable[..., Tensor] | None = None,  # in place of the model's own, where that is split
     ) -> None:
         self._forward = _forward or model
+        # FSDP2 keeps tensors from its first pass, which must not be inference tensors.
+        self._steps = (torch.no_grad() if _forward else torch.inference_mode())(self._next_tokens)
         self._model, self._tokenizer, self.system = model, tokenizer, system
         self._backend = replace(backend, flex=False, compile=False, offload=False)  # a prompt is not worth compiling
         self._stops = set(tokenizer.stop_ids)
@@ -93,8 +95,7 @@ class Generator:
         random.manual_seed(random.seed() if sampling.seed is None else sampling.seed)
         return random
 
-    @torch.inference_mode()
-    def _steps(
+    def _next_tokens(
         self, prompts: Sequence[Sequence[int]], sampling: Sampling, random: torch.Generator
     ) -> Iterator[list[int]]:
         """The next token of every prompt, until all have stopped or a limit is reached."""

@@ -36,7 +36,7 @@ from tunekit.parallel.placement import Placement
 from tunekit.parallel.planning import Chosen, choose_plan
 from tunekit.parallel.replicas import connect, deal, on_own_device
 from tunekit.parallel.startup import agreed, needs_trial, working_backend
-from tunekit.plan import Plan, Recompute
+from tunekit.plan import Plan, Recompute, share_count
 from tunekit.terminal import note, warn
 
 _SAMPLED_STEPS = 4
@@ -116,6 +116,8 @@ class Engine:
         if reason := absence(self.backend.device):
             raise UserError(reason)
         check_processes(self.plan, world.size())
+        if self.plan.shard_stage and share_count(self.plan, world.size()) == 1 and not self.plan.offload:
+            note("plan.shard_stage has no effect, since there is no other process to shard with.")
         if self.plan.offload and self.backend.device.type == "mps":
             raise UserError("plan.offload saves nothing on mps, whose memory is the host's. Remove it.")
         if world.size() > 1:
@@ -247,7 +249,7 @@ class Engine:
             return output
 
         if trains:
-            placement.zero_gradients()
+            self.model.zero_grad()
         with placement.computing(), adapters_fixed(self.model.parts):
             if placement.pipeline:
                 placement.pipeline.run(forward, [len(batch.tokens) for batch, _ in microbatches])

@@ -55,8 +55,8 @@ def check_processes(plan: Plan, processes: int) -> None:
     if processes % needed or (processes > needed and not is_open):
         keys = " x ".join(f"plan.{name}={getattr(plan, name)}" for name in given or ("replicate", "shard"))
         raise UserError(
-            f"{keys}, but the run has {processes} process{'es' * (processes > 1)}. Change the plan, or put "
-            f"--nproc-per-node {needed} before the recipe."
+            f"{keys}, but the run has {processes} process{'es' * (processes > 1)}. Put --nproc-per-node "
+            f"{needed} before the recipe, or change the plan: '~plan' removes all of it."
         )
 
 

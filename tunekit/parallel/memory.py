@@ -88,13 +88,14 @@ def _weight_memory(head: _Size, others: list[_Size], layout: Layout, state_bytes
     whole += 10 * max(each.trained for each in (head, *others))  # a unit's gradient, its message and the answer
     if layout.shard_stage == 1:  # the shards of the gradients are made only as the whole ones are freed
         whole += 4 * trained * (1 - (not layout.offload) / layout.shard)
-    return Held(whole, shards) if layout.offload else Held(whole + shards)
+    pinned = shards - trained * state_bytes / layout.shard  # whose blocks are rounded up to powers of two
+    return Held(whole, shards + pinned / 2) if layout.offload else Held(whole + shards)
 
 
 def activation_memory(
     model: Decoder, backend: Backend, tokens: int, recompute: Recompute, layout: Layout, microbatches: int = 1
 ) -> float:
-    """A pipeline's first stage keeps a micro-batch for each stage, which is as much as all layers keep of one."""
+    """A pipeline's first stage keeps a micro-batch for each stage."""
     spec = model.spec
     q, kv, inner = (each / layout.tensor for each in (spec.heads, spec.kv_heads, spec.mlp_width))
     q, kv = q * spec.head_size, kv * spec.head_size
@@ -113,7 +114,9 @@ def activation_memory(
         2 * layer.in_features * bool(layer.spec.dropout) + layer.out_features * layer.spec.dora
         for layer in adapters(model.model.layers["0"]).values()
     )
-    per_token = spec.layers * kept[recompute] + adapted * (recompute != "layer")
+    per_token = layout.pipeline * len(stages(spec, layout.pipeline)[0]) * kept[recompute] + adapted * (
+        recompute != "layer"
+    )
     if backend.offload and not backend.compile:  # what compiled code saves stays on the device
         per_token = spec.layers * 2 * (q + kv) * (backend.flex and recompute == "none")
     saved = per_token * backend.weights.itemsize

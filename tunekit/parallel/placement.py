@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -40,7 +40,7 @@ class Placement:
         self._model, self.layout, self._device = model, layout, backend.device
         self.outline = copy.deepcopy(model) if layout.split else model  # has the whole shapes
         self.share = world.rank() // layout.tensor % layout.shares
-        self.trained: dict[str, nn.Parameter] = {}  # plain tensors, for the optimizer
+        self.trained: dict[str, nn.Parameter] = {}
         self.boxes: dict[str, Box] = {}
         self.shards: Shards | None = None
         self.pipeline: Pipeline | None = None
@@ -49,8 +49,7 @@ class Placement:
         self._sums: list[tuple[Any, list[str]]] = []
         self._own_world = layout.split and not distributed.is_initialized()
         if self._own_world:  # FSDP2 needs one, even to offload
-            kinds = "cpu:gloo,cuda:nccl" if self._device.type == "cuda" else "gloo"
-            distributed.init_process_group(kinds, store=distributed.HashStore(), rank=0, world_size=1)
+            distributed.init_process_group(world.backends(), store=distributed.HashStore(), rank=0, world_size=1)
         if layout.split:
             self._join(backend)
 
@@ -79,16 +78,18 @@ class Placement:
             self.shards.add(part)
 
     def survey(self) -> None:
-        for name, parameter in self._model.named_parameters():
-            if not parameter.is_meta:
-                piece, start = self._local(parameter), [0] * parameter.ndim
-                if (axis := cut_axis(name)) is not None:
-                    start[axis] = self._model.peers.rank * parameter.shape[axis]
-                start[0] += self.shards.first_row(parameter) if self.shards else 0
-                self.boxes[name] = Box.at(start, piece.shape)
-                if parameter.requires_grad:
-                    self.trained[name] = parameter if piece is parameter else nn.Parameter(piece)
-        dtypes = {name: self._model.get_parameter(name).dtype for name in self.boxes}
+        starts = {name: [0] * each.ndim for name, each in self._model.named_parameters() if not each.is_meta}
+        for name, start in starts.items():
+            parameter = self._model.get_parameter(name)
+            if (axis := cut_axis(name)) is not None:
+                start[axis] = self._model.peers.rank * parameter.shape[axis]
+            start[0] += self.shards.first_row(parameter) if self.shards else 0
+        if self.shards:
+            self.shards.show_pieces(self._model)
+        pieces = {name: self._model.get_parameter(name) for name in starts}
+        self.boxes = {name: Box.at(starts[name], piece.shape) for name, piece in pieces.items()}
+        self.trained = {name: piece for name, piece in pieces.items() if piece.requires_grad}
+        dtypes = {name: piece.dtype for name, piece in pieces.items()}
         for rank, (boxes, their_dtypes) in enumerate(world.gathered((self.boxes, dtypes))):
             self._dtypes |= their_dtypes
             for name, box in boxes.items():
@@ -108,19 +109,7 @@ class Placement:
         """Whether no earlier rank holds this process's piece. Between them, the processes own each value once."""
         return any(ranks[0] == world.rank() for ranks in self._holders[name].values())
 
-    def piece(self, name: str) -> Tensor:
-        return self._local(self._model.get_parameter(name)).detach()
-
-    def zero_gradients(self) -> None:
-        self._model.zero_grad()
-        for piece in self.trained.values():
-            piece.grad = None
-
     def sum_gradients(self) -> None:
-        if self.shards:
-            for name, parameter in self._model.named_parameters():
-                if name in self.trained and parameter.grad is not None:
-                    self.trained[name].grad = self._local(parameter.grad)
         for group, names in self._sums:
             sum_gradients([self.trained[name] for name in names], group)
 
@@ -129,15 +118,9 @@ class Placement:
         norm = torch.nn.utils.get_total_norm([each.grad for each in pieces if each.grad is not None])
         return torch.tensor(world.gathered(float(norm))).norm() if self.layout.split else norm
 
-    @contextmanager
-    def computing(self) -> Iterator[None]:
+    def computing(self) -> AbstractContextManager[None]:
         """Around passes of the model."""
-        yield
-        if self.shards:
-            self.shards.release()
-            for name, parameter in self._model.named_parameters():
-                if name in self.trained:  # FSDP2 may move a shard when it is first used
-                    self.trained[name].data = self._local(parameter)
+        return self.shards.computing() if self.shards else nullcontext()
 
     @contextmanager
     def gathering(self) -> Iterator[Fetch | None]:
@@ -152,7 +135,7 @@ class Placement:
         else:
             while name := world.gathered(None)[0]:
                 if self.owns(name):
-                    distributed.send(self.piece(name).cpu().contiguous(), 0)
+                    distributed.send(self._piece(name), 0)
             yield None
 
     def close(self) -> None:
@@ -166,11 +149,11 @@ class Placement:
 
         def receive(box: Box) -> Tensor:
             if (rank := self._holders[name][box][0]) == 0:
-                return self.piece(name).cpu()
+                return self._piece(name)
             distributed.recv(piece := torch.empty(box.shape, dtype=self._dtypes[name]), rank)
             return piece
 
         return assemble(Box.around(self._holders[name]), list(self._holders[name]), receive)
 
-    def _local(self, tensor: Tensor) -> Tensor:
-        return self.shards.local(tensor) if self.shards else tensor
+    def _piece(self, name: str) -> Tensor:
+        return self._model.get_parameter(name).detach().cpu().contiguous()

@@ -4,6 +4,8 @@ Stage 3 gathers a layer's weights for each pass. Stage 2 keeps them for the step
 until the step's last micro-batch. Only stage 3 shards frozen weights.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,7 +23,8 @@ from tunekit.parallel.memory import gathers_narrow
 class Shards:
     def __init__(self, mesh: DeviceMesh, layout: Layout, backend: Backend) -> None:
         self._mesh, self._layout, self._backend = mesh, layout, backend
-        self._units: list[FSDPModule] = []  # the model itself comes last
+        self._units: list[FSDPModule] = []
+        self._places: list[tuple[nn.Module, str, DTensor, nn.Parameter]] = []
 
     def add(self, unit: nn.Module) -> None:
         if isinstance(unit, Decoder) and not unit.spec.tied and 0 in unit.stage:
@@ -50,17 +53,35 @@ class Shards:
             # The model's own unit is gathered throughout a pass, so freeing it between two would save nothing.
             unit.set_reshard_after_backward(last or (stage == 3 and not isinstance(unit, Decoder)), recurse=False)
 
-    def release(self) -> None:
-        """Without a backward pass, gathered weights would stay, and miss the next update."""
-        for unit in self._units:
-            unit.reshard()
-
     def first_row(self, parameter: Tensor) -> int:
-        """Of the rows that this process holds."""
+        """Of the rows that this process holds, while the parameter is still FSDP2's."""
         if not isinstance(parameter, DTensor):
             return 0
         return min(len(parameter), -(-len(parameter) // self._mesh.size()) * self._mesh.get_local_rank())
 
-    @staticmethod
-    def local(tensor: Tensor) -> Tensor:
-        return tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor
+    def show_pieces(self, model: nn.Module) -> None:
+        """Between passes, modules hold plain pieces. Arithmetic on a DTensor would wait for the other processes."""
+        pieces: dict[Tensor, nn.Parameter] = {}
+        for module in model.modules():
+            for name, each in module.named_parameters(recurse=False):
+                if isinstance(each, DTensor):
+                    piece = pieces.setdefault(each, nn.Parameter(each.to_local().detach(), each.requires_grad))
+                    self._places.append((module, name, each, piece))
+        self._hold(pieces=True)
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """Around passes of the model, whose gradients the pieces then get."""
+        self._hold(pieces=False)
+        yield
+        for unit in self._units:  # without a backward pass, gathered weights would stay, and miss the next update
+            unit.reshard()
+        for _, _, shard, piece in self._places:
+            piece.data = shard.to_local().detach()  # FSDP2 may move a shard when it is first used
+            if isinstance(shard.grad, DTensor):
+                piece.grad, shard.grad = shard.grad.to_local(), None
+        self._hold(pieces=True)
+
+    def _hold(self, *, pieces: bool) -> None:
+        for module, name, shard, piece in self._places:
+            setattr(module, name, piece if pieces else shard)

@@ -21,6 +21,11 @@ _DECISIVE = (
 )
 _INCIDENTAL = ("model.source", "optimizer.fused", "optimizer.foreach", "lr_scheduler.num_training_steps")
 _BEHIND_THE_DATA = ("dataset", "tokenizer", "val_fraction", "start_date")
+# These decide when processes wait for each other.
+_DONE_TOGETHER = (
+    *("run_val_every_n_steps", "metrics", "metric_rows", "report_samples", "eval_every_n_steps"),
+    *("log_peak_memory_stats", "save_unsharded_every_n_steps", "dry_run"),
+)
 _UNSET = "unset"
 
 
@@ -64,10 +69,11 @@ def refuse_disagreement(trainer: Trainer) -> None:
     adapter = trainer.checkpointer.first_adapter
     facts = contents(trainer) | {
         "the number of steps": trainer.total_steps,
+        "the number of evaluators": len(trainer.folder.settings.get("evaluators") or ()),
         "the validation data": trainer.validation.fingerprint(),
         "the first adapter": adapter and checksums([adapter / peft.WEIGHTS]),
     }
-    settings = {key: trainer.folder.settings.get(key) for key in (*_DECISIVE, "run_val_every_n_steps")}
+    settings = {key: trainer.folder.settings.get(key) for key in (*_DECISIVE, *_DONE_TOGETHER)}
     (first, first_settings), *others = world.gathered((facts, settings))
     for rank, (other, other_settings) in enumerate(others, 1):
         changed = [name for name in first if other.get(name) != first[name]]

@@ -105,7 +105,7 @@ def _write_pieces(trainer: Trainer, folder: Path, *, weights: bool) -> dict[str,
     try:
         paths = write_optimizer_pieces(folder, states, placement.boxes)
         if names and weights:
-            pieces = {name: placement.piece(name) for name in names if placement.owns(name)}
+            pieces = {name: trainer.model.get_parameter(name) for name in names if placement.owns(name)}
             paths.append(write_pieces(folder, pieces, placement.boxes))
         for path in paths:
             sync(path)

@@ -164,10 +164,10 @@ class Trainer:
 
     def _agree(self) -> None:
         """Where a hook in any process has ended the run, it ends in all."""
-        stops, suspensions, statuses = zip(
-            *world.gathered((self.stopping, self._suspended, self._exit_status)), strict=True
+        stops, suspensions, statuses, bests = zip(
+            *world.gathered((self.stopping, self._suspended, self._exit_status, self.best_step)), strict=True
         )
-        self.stopping, self._suspended = any(stops), any(suspensions)
+        self.stopping, self._suspended, self.best_step = any(stops), any(suspensions), bests[0]
         self._exit_status = next((each for each in statuses if each is not None), None)
 
     def _train_on_step(self) -> Metrics:

@@ -63,6 +63,8 @@ class Validate(Hook):
             )
         if self._patience and not len(trainer.validation):
             raise UserError("early_stopping_patience needs validation rows. Set val_fraction or dataset_val.")
+        if self._metrics and trainer.engine.chosen.sharded and trainer.engine.chosen.shard_stage == 3:
+            note("`metrics` are slow at plan.shard_stage=3, which gathers the whole model for each generated token.")
         if self._metrics and not len(trainer.validation):
             note("There are no validation rows, so `metrics` are not measured.")
 
@@ -142,7 +144,9 @@ class Validate(Hook):
         engine, said = trainer.engine, None
         if not (world.is_leader() or engine.chosen.split):
             return []
-        generator = Generator(trainer.model, engine.backend, trainer.tokenizer, _forward=engine.infer)
+        generator = Generator(
+            trainer.model, engine.backend, trainer.tokenizer, _forward=engine.infer if engine.chosen.split else None
+        )
         try:
             with engine.placement.computing():
                 said = self._questions.ask(generator, None if self._metrics else _sample_limit(trainer))
