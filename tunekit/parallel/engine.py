@@ -78,7 +78,7 @@ class Engine:
         if model.spec.attention_dropout:  # which the fused kernel lacks
             self.backend = replace(self.backend, flex=False)
         has_dropout = model.spec.has_dropout or any(layer.spec.dropout for layer in adapters(model).values())
-        if self.plan.share_prefixes and has_dropout:
+        if self.plan.share_prefixes and has_dropout and any(each.requires_grad for each in model.parameters()):
             note("Prefix sharing is off, because with dropout each sequence draws its own noise.")
             self.plan = replace(self.plan, share_prefixes=False)
 
