@@ -82,11 +82,21 @@ class Generator:
         return ids
 
     def continue_ids(
-        self, prompts: Sequence[Sequence[int]], sampling: Sampling, batch_size: int = 16
+        self,
+        prompts: Sequence[Sequence[int]],
+        sampling: Sampling,
+        batch_size: int = 16,
+        *,
+        _enough: Callable[[Sequence[int]], bool] | None = None,  # says that a reply need not go on; it may all the same
     ) -> Iterator[Reply]:
         random = self._random(sampling)
         for group in _groups(prompts, batch_size, sampling.max_new_tokens):
-            for tokens in zip(*self._steps(group, sampling, random), strict=True):
+            steps = []
+            for picked in self._steps(group, sampling, random):
+                steps.append(picked)
+                if _enough and all(self._stops.intersection(row) or _enough(row) for row in zip(*steps, strict=True)):
+                    break
+            for tokens in zip(*steps, strict=True):
                 end = next((index for index, token in enumerate(tokens) if token in self._stops), None)
                 yield Reply(self._tokenizer.vocabulary.decode(tokens[:end]), list(tokens[:end]), end is not None)
 
