@@ -115,3 +115,14 @@ def test_all_that_is_missing_is_listed_before_the_weights_load(model_of):
 )
 def test_faults_in_the_config(model_of, nodes, message):
     assert message in refused("run", *job(model_of("qwen2"), override(*nodes)))
+
+
+def test_the_report_shows_results_and_keeps_a_label_as_text(model_of):
+    nodes = own_task(label="<script>x</script>"), token_set()
+    train(model_of("qwen2"), override(*nodes), "eval_every_n_steps=1")
+    page, results = Path("out/report.html").read_text("utf-8"), evaluated()
+    first, last = (results[step]["eval/held/Perplexity"] for step in (1, 2))
+    assert f"<th>held/Perplexity</th><td>{first:.4g} at step 1 → {last:.4g} at step 2</td>" in page
+    assert "<h3>held/CrossEntropyLoss</h3>" in page
+    assert "<h3>downstream/&lt;script&gt;x&lt;/script&gt;_acc</h3>" in page
+    assert "<script" not in page

@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 
 from tunekit.errors import UserError
+from tunekit.evaluation.evaluator import PREFIX
 from tunekit.recorded import recorded_settings
 from tunekit.report import charts
 from tunekit.terminal import gigabytes, printable
@@ -35,10 +36,16 @@ class Run:
         return list(dict.fromkeys(name for line in self.history for name in line if name.startswith("val_")))
 
     @property
+    def evaluated(self) -> list[str]:
+        return list(dict.fromkeys(name for line in self.history for name in line if name.startswith(PREFIX)))
+
+    @property
     def verdict(self) -> str:
         losses = self.series("val_loss")
         if [line["val_loss"] for line in self.history if "val_loss" in line][-1:] == [None]:
             return "The model diverged: its last validation loss is not finite."
+        if not losses and self.evaluated:
+            return "No rows were held out, so the evaluators alone show how the model does."
         if len(losses) < 2:
             return "Nothing shows yet whether the model improved." if losses else _NO_VALIDATION
         (_, first), (_, last), (step, least) = losses[0], losses[-1], min(losses, key=lambda point: point[1])
@@ -71,6 +78,14 @@ class Run:
         if peaks := self.series("peak_memory_bytes"):
             yield "Peak memory", gigabytes(max(value for _, value in peaks))
 
+    def evaluation(self) -> Iterator[tuple[str, str]]:
+        """The first and the latest of each result."""
+        for name in self.evaluated:
+            found = {line["step"]: line[name] for line in self.history if name in line}
+            ends = {step: found[step] for step in (min(found), max(found))}
+            shown = (f"{'not finite' if got is None else f'{got:.4g}'} at step {at:,}" for at, got in ends.items())
+            yield name.removeprefix(PREFIX), " → ".join(shown)
+
 
 _NO_VALIDATION = "No rows were held out, so nothing shows whether the model improved. Set val_fraction."
 
@@ -82,6 +97,7 @@ def render(folders: Sequence[Path]) -> str:
     return environment.from_string(read_text(Path(__file__).with_name("report.html"))).render(
         runs=runs,
         overview=_side_by_side([dict(run.overview()) for run in runs]),
+        evaluation=_side_by_side([dict(run.evaluation()) for run in runs]),
         settings=_side_by_side([dict(_flattened(run.settings)) for run in runs]),
         charts=filter(None, _charts(runs)),
         frame=charts,
@@ -110,6 +126,10 @@ def _charts(runs: Sequence[Run]) -> Iterator[charts.Chart | None]:
     yield chart("Training loss", "loss")
     for name in dict.fromkeys(name for run in runs for name in run.validated):
         yield chart(f"Validation {name.removeprefix('val_').replace('_', ' ')}", name, dotted=True)
+    for name in dict.fromkeys(name for run in runs for name in run.evaluated):
+        # One point is no curve, and a perplexity's is that of its cross-entropy, only harder to read.
+        if any(len(run.series(name)) > 1 for run in runs) and not name.endswith("/Perplexity"):
+            yield chart(printable(name.removeprefix(PREFIX)), name, dotted=True)
     yield chart("Learning rate", "lr")
     yield chart("Gradient norm", "grad_norm")
     yield chart("Speed, tokens/s", lambda line: line["tokens"] / line["seconds"] if line.get("seconds") else None)
