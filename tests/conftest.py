@@ -10,6 +10,7 @@ from helpers import train
 
 transformers.logging.disable_progress_bar()
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # `datasets` reports even the reading of a local file
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from helpers import cli, job, process, refused, settings, steps
 from tunekit import bundled, load_config
 
 NAME = "qwen2_5_3b_lora"
-RUNNABLE = sorted(bundled.config_files().keys() - {"defaults", "generate"})
+RUNNABLE = sorted(bundled.config_files().keys() - {"defaults", "evaluate", "generate"})
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,19 @@
 """Evaluators, which measure a model on sets of their own, and metrics that score generated replies."""
 
 from tunekit.evaluation.downstream import Downstream
+from tunekit.evaluation.harness import LMEval
+from tunekit.evaluation.job import Evaluation
 from tunekit.evaluation.metrics import ExactMatch, RankCorrelation, ValidJSON
 from tunekit.evaluation.multiple_choice import MultipleChoice
 from tunekit.evaluation.perplexity import Perplexity
 
-__all__ = ["Downstream", "ExactMatch", "MultipleChoice", "Perplexity", "RankCorrelation", "ValidJSON"]
+__all__ = [
+    "Downstream",
+    "Evaluation",
+    "ExactMatch",
+    "LMEval",
+    "MultipleChoice",
+    "Perplexity",
+    "RankCorrelation",
+    "ValidJSON",
+]
