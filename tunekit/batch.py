@@ -94,10 +94,17 @@ class Batch:
         return replace(self, **moved)
 
 
-def build_batch(examples: Sequence[Example], *, share_prefixes: bool = True, multiple: int = 1) -> Batch:
-    """Lay examples out, with filler up to a `multiple` of tokens so that kernels meet few distinct shapes."""
+def build_batch(
+    examples: Sequence[Example], *, share_prefixes: bool = True, multiple: int = 1, trim: bool = False
+) -> Batch:
+    """Lay examples out, with filler up to a `multiple` of tokens so that kernels meet few distinct shapes.
+
+    `trim` leaves each sequence's last token, which predicts nothing, off the axis. It is still a target.
+    """
     sequences = [sequence for example in examples for sequence in example.sequences]
-    tokens, positions, places = _flatten(sequences, share_prefixes)
+    tokens, positions, places = _flatten(
+        [each.tokens[: max(1, len(each) - trim)] for each in sequences], share_prefixes
+    )
     size = _round_up(len(tokens), multiple)
 
     # A token's subtree ends with the last sequence that passes through it.
@@ -106,7 +113,7 @@ def build_batch(examples: Sequence[Example], *, share_prefixes: bool = True, mul
         subtree_end[place] = place[-1] + 1
 
     pairs = list(zip(places, sequences, strict=True))
-    select = _join(place[:-1][sequence.mask[1:]] for place, sequence in pairs)
+    select = _join(place[: len(sequence) - 1][sequence.mask[1:]] for place, sequence in pairs)
     targets = _join(sequence.tokens[sequence.mask] for sequence in sequences)
     owner = _join(np.full(sequence.mask.sum(), index) for index, sequence in enumerate(sequences))
     distinct, head_index = np.unique(select << 32 | targets, return_inverse=True)
@@ -139,18 +146,18 @@ def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
 
 def tree_size(sequences: Sequence[TokenSequence]) -> int:
     """How many tokens are left once prefixes are shared."""
-    return len(sequences[0]) if len(sequences) == 1 else len(_flatten(sequences, share=True)[0])
+    return len(sequences[0]) if len(sequences) == 1 else len(_flatten([each.tokens for each in sequences], True)[0])
 
 
-def _flatten(sequences: Sequence[TokenSequence], share: bool) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+def _flatten(sequences: Sequence[np.ndarray], share: bool) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
     """The flat tokens, their positions, and for each sequence the flat index of each of its tokens."""
     order = list(range(len(sequences)))
     if share:  # sorted order is depth-first order, and the longest prefix is shared with the sequence just before
-        order.sort(key=lambda index: sequences[index].tokens.tobytes())
+        order.sort(key=lambda index: sequences[index].tobytes())
     tokens, positions, places = [], [], {}
     size, previous, place = 0, np.empty(0, np.int32), np.empty(0, np.int64)
     for index in order:
-        ids = sequences[index].tokens
+        ids = sequences[index]
         shared = common_prefix(previous, ids) if share else 0
         places[index] = place = np.concatenate([place[:shared], size + np.arange(len(ids) - shared)])
         tokens.append(ids[shared:])

@@ -155,11 +155,12 @@ class Engine:
 
     def prepare(self, examples: Sequence[Example]) -> list[Prepared]:
         """Lay a step out and start its copy to the device. Called ahead of `run`, that overlaps the step before."""
-        key = examples, self.chosen, self.backend
+        key = examples, self.chosen, self.backend, torch.is_grad_enabled()
         if self._ahead is None or self._ahead[0][0] is not examples or self._ahead[0][1:] != key[1:]:
             share, multiple = self.chosen.share_prefixes, self.backend.multiple
             groups = self._microbatches(examples)
-            batches = (build_batch(group, share_prefixes=share, multiple=multiple) for group in groups)
+            trim = not torch.is_grad_enabled()  # that matters for the short choices of a question
+            batches = (build_batch(group, share_prefixes=share, multiple=multiple, trim=trim) for group in groups)
             self._ahead = key, [(batch.to(self.backend.device), batch.subtree_end) for batch in batches]
         return self._ahead[1]
 
