@@ -161,9 +161,9 @@ def own(text, **arguments):
 @pytest.mark.parametrize("golds", [("0", "2"), ("1.0", "3.0"), ("A", "c"), ("on", "Dim")])
 def test_the_ways_to_give_the_gold_answer(golds):
     text = "Q;a;b;c;Gold\nOne? ;on;off;;{}\nTwo?;on;off;dim;{}\n".format(*golds)
-    assert own(text, context="Question: {q}", choices=["a", "b", "c"]) == [
-        Question.of("Question: One?", ["on", "off"], 0),
-        Question.of("Question: Two?", ["on", "off", "dim"], 2),
+    assert own(text, context="Q: {q}\nA: ", choices=["a", "b", "c"]) == [
+        Question.of("Q: One?\nA:", ["on", "off"], 0),
+        Question.of("Q: Two?\nA:", ["on", "off", "dim"], 2),
     ]
 
 
@@ -183,7 +183,7 @@ def test_the_ways_to_give_the_choices():
         ("Q;[5, 6];0\nQ;[5, 6];1\nQ;[5, 6];7", {}, "line 4: the gold answer '7' is not the index of any"),
         ("Q;on or off;0", {}, "line 2: the column 'choices' does not hold a list"),
         ("Q;[5];0", {}, "has 1 choice"),
-        (";[5, 6];0", {}, "the context is empty"),
+        (" ;[5, 6];0", {"context": "Question: {context}"}, "the context is empty"),
         ("Q;[5, ''];0", {}, "a choice is empty"),
         ("Q;[5, 6, 7];0", {"metric": "f1"}, "f1 is for two choices"),
         ("Q;[5, 6];0", {"gold": "gld"}, "`gold` names the column 'gld', which the row lacks. Did you mean 'gold'?"),

@@ -81,9 +81,17 @@ class MultipleChoice(ChoiceTask):
                 f"the gold answer {gold!r} is not the {self._meaning} of any of the {len(choices)} choices. "
                 f"Correct it, or set gold_is to {_MEANINGS}."
             )
-        # Each choice brings its own leading space.
-        context = _text(mapped(row, self._context, lambda name: cell(row, name, "`context`")))
-        return Question.of(context, choices, index)
+        return Question.of(self._context_of(row), choices, index)
+
+    def _context_of(self, row: Row) -> str:
+        taken = []
+
+        def take(name: str) -> str:
+            taken.append(_text(cell(row, name, "`context`")))
+            return taken[-1]
+
+        context = _text(mapped(row, self._context, take))  # each choice brings its own leading space
+        return context if any(taken) else ""  # a template alone asks nothing
 
     def _choices(self, row: Row) -> list[str]:
         if self._fixed is not None:
