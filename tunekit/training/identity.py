@@ -23,7 +23,7 @@ _INCIDENTAL = ("model.source", "optimizer.fused", "optimizer.foreach", "lr_sched
 _BEHIND_THE_DATA = ("dataset", "tokenizer", "val_fraction", "start_date")
 # These decide when processes wait for each other.
 _DONE_TOGETHER = (
-    *("run_val_every_n_steps", "metrics", "metric_rows", "report_samples", "eval_every_n_steps"),
+    *("run_val_every_n_steps", "metrics", "metric_rows", "report_samples"),
     *("log_peak_memory_stats", "save_unsharded_every_n_steps", "dry_run"),
 )
 _UNSET = "unset"
@@ -69,7 +69,6 @@ def refuse_disagreement(trainer: Trainer) -> None:
     adapter = trainer.checkpointer.first_adapter
     facts = contents(trainer) | {
         "the number of steps": trainer.total_steps,
-        "the number of evaluators": len(trainer.folder.settings.get("evaluators") or ()),
         "the validation data": trainer.validation.fingerprint(),
         "the first adapter": adapter and checksums([adapter / peft.WEIGHTS]),
     }
