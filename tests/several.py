@@ -78,6 +78,7 @@ ON_FOUR = {
 
 
 def arguments(model, *overrides, kind="lora"):
+    write_module("mishaps", MISHAPS)
     data = [f"dataset.data_files={write_rows(ROWS)}", "global_batch_size=5", "max_steps=4", "optimizer.lr=0.003"]
     config = "qwen2_5_3b_lora" if kind == "lora" else "qwen2_5_0_5b_full"
     return [f"{kind}_distributed", "--config", config, *job(model, *data, *overrides)[3:]]
@@ -88,7 +89,6 @@ def on_two(*args):
 
 
 def mishap(kind):
-    write_module("mishaps", MISHAPS)
     return f"hooks=[{{_component_: mishaps.Mishap, kind: {kind}}}]"
 
 
