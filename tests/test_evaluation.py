@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import socket
 from pathlib import Path
 
 import datasets
@@ -135,12 +136,18 @@ def test_a_folder_in_olmos_layout_or_a_plain_one():
         Downstream(task="rte", source="table").missing()
 
 
-def test_a_task_that_the_hub_cannot_give_is_missing(monkeypatch):
-    for module in ("datasets.config", "huggingface_hub.constants"):
-        monkeypatch.setattr(f"{module}.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("empty"))
-    (line,) = Downstream(task="sst2").missing()
+def test_without_a_hub_a_task_is_missing_and_nothing_is_retried(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with socket.socket() as closed:  # the port is ours, and nothing listens on it
+        closed.bind(("127.0.0.1", 0))
+        for setting in ("datasets.config.HF_ENDPOINT", "huggingface_hub.constants.ENDPOINT"):
+            monkeypatch.setattr(setting, f"http://127.0.0.1:{closed.getsockname()[1]}")
+        monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("empty"))
+        monkeypatch.setattr("time.sleep", lambda _: pytest.fail("a request was retried"))
+        before = datasets.config.HF_HUB_OFFLINE
+        (line,) = Downstream(task="sst2").missing()
     assert line.startswith("sst2: cannot fetch nyu-mll/glue from the hub")
+    assert before == datasets.config.HF_HUB_OFFLINE
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from tunekit.data.sources.hub import HubDataset
 from tunekit.disk import user_path
 from tunekit.errors import Missing, UserError, suggest
 from tunekit.evaluation.evaluator import Count, Label, most_rows
+from tunekit.evaluation.offline import offline_unless_the_hub_answers
 from tunekit.evaluation.questions import ChoiceTask, Question
 from tunekit.evaluation.tasks import TASKS, Row, TaskName
 from tunekit.terminal import quietly
@@ -68,7 +69,7 @@ class Downstream(ChoiceTask):
         task = self._task
         source = HubDataset(task.repo, {"split": "validation", "name": task.config, "revision": task.revision})
         try:
-            with quietly():
+            with quietly(), offline_unless_the_hub_answers():
                 source.records()
         except UserError as error:
             cause = type(error.__cause__ or error).__name__

@@ -3,7 +3,7 @@
 import importlib.util
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from numbers import Real
 from typing import Annotated, Any
@@ -17,6 +17,7 @@ from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.disk import user_path
 from tunekit.errors import Missing, UserError, suggest
 from tunekit.evaluation.evaluator import PREFIX, Count, Evaluator, Label
+from tunekit.evaluation.offline import offline_unless_the_hub_answers
 from tunekit.evaluation.scoring import continuation
 from tunekit.models.spec import ModelSpec
 from tunekit.parallel import Engine
@@ -131,7 +132,7 @@ class LMEval(Evaluator):
             advice = advice if advice.startswith("Did") else "`lm-eval ls tasks` lists them."  # there are thousands
             raise UserError(f"lm-eval has no task '{task}'. {advice}")
         try:
-            with _harness_seeds():
+            with _harness_seeds(), nullcontext() if is_file else offline_unless_the_hub_answers():
                 return dict(manager.load([str(user_path(task)) if is_file else task]))
         except Exception as error:  # it passes on whatever `datasets` and a task's own code raise
             cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
