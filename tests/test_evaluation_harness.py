@@ -120,3 +120,11 @@ def test_faults_show_before_the_weights_load(model_of):
     message = fault(tasks=[pick, "absent.yaml"])
     assert "cannot load the data of pick.yaml" in message
     assert "no task file absent.yaml" in message
+
+
+def test_a_groups_file_gives_its_tasks_and_their_mean(model_of):
+    write_tasks()
+    Path("all.yaml").write_text("group: both\ntask: [pick, say]\naggregate_metric_list: [{metric: length}]\n")
+    got = Evaluation(model_of("qwen2"), [LMEval(tasks="all.yaml", limit=2)], device="cpu").run()
+    assert got["eval/lm_eval/both/length"] == got["eval/lm_eval/say/length"]
+    assert "eval/lm_eval/pick/score" in got

@@ -3,13 +3,15 @@
 import importlib.util
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from numbers import Real
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import xxhash
+import yaml
 from annotated_types import Ge
 
 from tunekit.batch import Example
@@ -107,15 +109,15 @@ class LMEval(Evaluator):
         from lm_eval.tasks import TaskManager
 
         files = {each: user_path(each) for each in self._tasks if each.endswith((".yaml", ".yml"))}
+        # A group's file loads only by its name, and may name the tasks beside it.
+        groups = {each: name for each, path in files.items() if (name := _group_in(path))}
         # Listing the harness's own tasks takes seconds, so that is done only if one may be named.
-        named = files.keys() != {*self._tasks} or any(
-            path.is_file() and "group:" in read_text(path) for path in files.values()
-        )
-        manager, lines = TaskManager(include_defaults=named), []
+        named = bool(groups) or files.keys() != {*self._tasks}
+        manager, lines = TaskManager(include_path=[files[each].parent for each in groups], include_defaults=named), []
         loaded: dict[str, Any] = {"tasks": {}, "groups": {}}
         for each in self._tasks:
             try:
-                for kind, found in self._load(manager, each, each in files).items():
+                for kind, found in self._load(manager, each, each in files, groups.get(each)).items():
                     loaded.setdefault(kind, {}).update(found)
             except Missing as error:
                 lines.append(f"{self._label}: {error}")
@@ -124,7 +126,7 @@ class LMEval(Evaluator):
             task.set_config(key="num_fewshot", value=own or 0 if self._shots is None or own == 0 else self._shots)
         return loaded, lines
 
-    def _load(self, manager: Any, task: str, is_file: bool) -> dict[str, Any]:
+    def _load(self, manager: Any, task: str, is_file: bool, group: str | None) -> dict[str, Any]:
         if is_file and not user_path(task).is_file():
             raise Missing(f"no task file {task}")
         if not is_file and task not in manager.all_tasks:
@@ -133,7 +135,7 @@ class LMEval(Evaluator):
             raise UserError(f"lm-eval has no task '{task}'. {advice}")
         try:
             with _harness_seeds(), nullcontext() if is_file else offline_unless_the_hub_answers():
-                return dict(manager.load([str(user_path(task)) if is_file else task]))
+                return dict(manager.load([group or (str(user_path(task)) if is_file else task)]))
         except Exception as error:  # it passes on whatever `datasets` and a task's own code raise
             cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
             if is_file and not isinstance(error, OSError):
@@ -147,6 +149,12 @@ class LMEval(Evaluator):
             task.set_fewshot_seed(seed=SEED)
         with _harness_seeds():
             yield
+
+
+def _group_in(path: Path) -> str | None:
+    with suppress(UserError, yaml.YAMLError, AttributeError):  # loading the task reports these
+        return yaml.load(read_text(path), yaml.BaseLoader).get("group")  # that loader passes over `!function`
+    return None
 
 
 @contextmanager
