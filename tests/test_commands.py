@@ -11,7 +11,8 @@ from helpers import cli, job, process, refused, settings, steps
 from tunekit import bundled, load_config
 
 NAME = "qwen2_5_3b_lora"
-RUNNABLE = sorted(bundled.config_files().keys() - {"defaults", "evaluate", "generate"})
+PRETRAINING = ["olmo_1b_pretrain", "tiny_pretrain"]  # tests/test_pretrain.py builds and runs these
+RUNNABLE = sorted(bundled.config_files().keys() - {"defaults", "evaluate", "generate", *PRETRAINING})
 
 
 @pytest.fixture(autouse=True)
@@ -97,6 +98,11 @@ def test_a_bundled_config_validates_and_runs_twice(name, model_of):
         assert list(Path("runs", name, number, result_folder).glob("*model.safetensors"))
 
 
+@pytest.mark.parametrize("name", PRETRAINING)
+def test_a_bundled_pretraining_config_validates(name):
+    assert cli("validate", name).exit_code == 0
+
+
 def edited_recipe(*replacements, defaults="{}"):
     cli("cp", "lora_single_device", "my recipes/mine.py", "--make-parents")
     text = (path := Path("my recipes/mine.py")).read_text()
@@ -134,7 +140,7 @@ def test_defaults_may_use_a_variable_of_the_config():
 
 
 def test_a_key_that_the_recipe_never_reads_is_refused(model_of):
-    recipe = edited_recipe(("cfg.clip_grad_norm", "None"))
+    recipe = edited_recipe(('"clip_grad_norm", ', ""))
     arguments = [recipe, *job(model_of("qwen2"))[1:]]
     assert "never reads 'clip_grad_norm'" in refused("run", *arguments, "clip_grad_norm=1")
     assert not Path("out").exists()

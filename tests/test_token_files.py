@@ -35,7 +35,7 @@ def test_tokenize_writes_what_transformers_encodes(model_of):
     assert f"{len(expected)} tokens of 12 documents in {len(files)} file" in result.stdout
     assert len(files) > 2
     assert "never overwrites" in refused("tokenize", data, "--tokenizer", model, "--output", "ids")
-    assert "text" in refused("tokenize", data, "--tokenizer", model, "--output", "other", "--column", "body")
+    assert "--column names" in refused("tokenize", data, "--tokenizer", model, "--output", "other", "--column", "body")
     assert not Path("other").exists()
 
 

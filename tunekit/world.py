@@ -37,12 +37,6 @@ def gathered(value: Value) -> list[Value]:
     return values
 
 
-def backends() -> str:
-    import torch
-
-    return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and torch.distributed.is_nccl_available() else "gloo"
-
-
 def _joined() -> Any:
     """Asking must not import torch, which commands such as `validate` can do without."""
     distributed = sys.modules.get("torch.distributed")

@@ -40,7 +40,9 @@ def among_others() -> Iterator[None]:
     launcher = os.getppid()
     import torch.distributed as distributed
 
-    distributed.init_process_group(world.backends(), timeout=_PATIENCE)
+    from tunekit.parallel.replicas import backends
+
+    distributed.init_process_group(backends(), timeout=_PATIENCE)
     console.quiet = error_console.quiet = not world.is_leader()
     (lifeline := _Lifeline(distributed, launcher)).start()
     try:

@@ -46,9 +46,16 @@ def _documents(records: Iterable[Record], column: str, tokenizer: ChatTokenizer)
     if not tokenizer.own_stop_ids:
         raise UserError("The tokenizer names no token that ends a text. Give its id with --eos-token-id.")
     remaining, opening, end = iter(records), tokenizer.vocabulary.opening, tokenizer.own_stop_ids[0]
-    while batch := [text_of(record, column) for record in islice(remaining, _BATCH_ROWS)]:
+    while batch := [_text(record, column) for record in islice(remaining, _BATCH_ROWS)]:
         for encoded in tokenizer.vocabulary.encode([text for text in batch if text.strip()]):
             yield [*opening, *encoded.ids, end]
+
+
+def _text(record: Record, column: str) -> str:
+    try:
+        return text_of(record, column)
+    except UserError as error:
+        raise UserError(str(error).replace("dataset.column_map.text", "--column")) from error
 
 
 def _write_header(file: BinaryIO, dtype: np.dtype, tokens: int) -> None:

@@ -22,7 +22,7 @@ from tunekit.models.decoder import Decoder
 from tunekit.modules.backend import Backend
 from tunekit.modules.peers import Peers
 from tunekit.parallel.layouts import Layout, stages
-from tunekit.parallel.replicas import connect, sum_gradients
+from tunekit.parallel.replicas import backends, connect, sum_gradients
 from tunekit.parallel.tensor import cut_axis, keep_own_part
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Placement:
         self._sums: list[tuple[Any, list[str]]] = []
         self._own_world = layout.split and not distributed.is_initialized()
         if self._own_world:  # FSDP2 needs one, even to offload
-            distributed.init_process_group(world.backends(), store=distributed.HashStore(), rank=0, world_size=1)
+            distributed.init_process_group(backends(), store=distributed.HashStore(), rank=0, world_size=1)
         if layout.split:
             self._join(backend)
 

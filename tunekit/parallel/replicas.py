@@ -23,6 +23,10 @@ from tunekit.parallel.microbatches import lined_up
 _BUCKET = 1 << 24  # values in one message; a larger gradient travels alone, uncopied
 
 
+def backends() -> str:
+    return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and distributed.is_nccl_available() else "gloo"
+
+
 def on_own_device(backend: Backend) -> Backend:
     device = backend.device
     if world.size() == 1 or device.type == "cpu":
