@@ -167,6 +167,7 @@ def test_a_saved_model_opens_again_and_in_transformers_where_it_can(options, fam
         tokens, mask = torch.tensor(examples[0].sequences[0].tokens).long(), examples[0].sequences[0].mask
         expected = -F.cross_entropy(hf_model("saved")(tokens[None]).logits[0, :-1], tokens[1:], reduction="none")
         assert gap(log_probs(engine, examples), expected[mask[1:]]) < 1e-5
+    assert new_decoder(**SIZES | options, residual_dropout=0.1).spec.family == family
 
 
 def test_the_initialisation_is_olmos():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -200,6 +201,40 @@ def test_a_dry_run_writes_nothing_and_overwriting_must_be_asked_for():
     assert "never overwrites" in refused("run", "pretrain", "--config", "runs/trial/config.yaml")
     Path("mine/model").mkdir(parents=True)
     assert "never overwrites" in refused("run", *RUN, "save_overwrite=true", "output_dir=mine")
+    loading = "resume_from_checkpoint=auto", "load_path=runs/trial/checkpoints/step_2", "seed=6", "output_dir=mine"
+    assert "never overwrites" in refused("run", *RUN, *loading)
+    assert "never overwrites" in refused("run", *RUN, *loading, "save_overwrite=true")
+
+
+@pytest.mark.usefixtures("ready")
+def test_overwriting_spares_the_base_model_and_leaves_nothing_of_the_old_run():
+    assert cli("run", *RUN, "output_dir=first").exit_code == 0
+    tokens = "dataset={_component_: tunekit.data.token_files, paths: data/val.npy}"
+    lora = ["lora_single_device", "--config", "qwen2_5_3b_lora", "base_model=first/model", tokens, "max_steps=1"]
+    assert "would delete the base model" in refused("run", *lora, "output_dir=first", "save_overwrite=true")
+    assert cli("run", *lora, "output_dir=second", "device=cpu").exit_code == 0
+    loading = "output_dir=second", "save_overwrite=true", "load_path=first/checkpoints/step_6"
+    assert "The run in first cannot" in refused("run", *RUN, *loading, "optimizer.lr=0.1")
+    assert cli("run", *RUN, *loading).exit_code == 0
+    assert losses("second") == losses("first")[6:]
+    assert sorted(os.listdir("second/checkpoints")) == ["step_8", "step_8_unsharded"]
+    assert not Path("second/adapter").exists()
+
+
+@pytest.mark.usefixtures("ready")
+def test_a_run_resumes_and_is_evaluated_from_an_unsharded_checkpoint():
+    assert cli("run", *RUN, "tokenizer.max_seq_len=8").exit_code == 0
+    whole = steps("runs/trial")
+    for name in ("step_6", "step_8", "step_8_unsharded"):
+        shutil.rmtree(f"runs/trial/checkpoints/{name}")
+    result = cli("run", *RUN, "tokenizer.max_seq_len=8", "resume_from_checkpoint=true")
+    assert "step_6_unsharded" in result.stderr
+    assert losses("runs/trial") == [step["loss"] for step in whole]
+    evaluator = "_component_: tunekit.evaluation.Perplexity, label: held_out, paths: data/val.npy, max_batches: 3"
+    alone = "base_model=runs/trial", "checkpoint=6", f"evaluators=[{{{evaluator}, batch_size: 2}}]", "output_dir=alone"
+    assert cli("run", "evaluate", "--config", "evaluate", *alone).exit_code == 0
+    record, name = json.loads(Path("alone/results.json").read_text()), "eval/held_out/CrossEntropyLoss"
+    assert (record["checkpoint"], record["results"][name]) == (6, pytest.approx(whole[5][name], rel=1e-4))
 
 
 @pytest.mark.usefixtures("ready")

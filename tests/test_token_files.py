@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from tunekit import UserError
 from tunekit.data import Loader, chat_tokenizer, hold_out, token_files
 from tunekit.data.order import shuffled
+from tunekit.data.token_chunks import TokenFiles
 
 TEXTS = [f"Document {n} says " + "more " * n for n in range(12)]
 
@@ -34,6 +35,7 @@ def test_tokenize_writes_what_transformers_encodes(model_of):
     assert all(len(ids) >= 100 and ids[-1] == 7 and ids.dtype == np.uint16 for ids in files[:-1])
     assert f"{len(expected)} tokens of 12 documents in {len(files)} file" in result.stdout
     assert len(files) > 2
+    assert "1 row(s) had no text" in result.stdout
     assert "never overwrites" in refused("tokenize", data, "--tokenizer", model, "--output", "ids")
     assert "--column names" in refused("tokenize", data, "--tokenizer", model, "--output", "other", "--column", "body")
     assert not Path("other").exists()
@@ -64,6 +66,7 @@ def test_each_file_is_cut_on_its_own_whatever_its_form(tokenizer):
     [
         (b"\x01\x00\x02", "cut short"),
         (b'{"text": "Some words"}\n' * 10, "it holds text"),
+        ('{"text": "Несколько слов"}\n'.encode() * 10, "it holds text"),
         (gzip.compress(bytes(100)), "compressed"),
         (b"\x93NUMPY\x01", "not a token file"),
         (bytes(6), "the longest has 3"),
@@ -74,6 +77,13 @@ def test_a_bad_file_is_named_before_training(tokenizer, content, message):
     Path("bad.npy").write_bytes(content)
     with pytest.raises(UserError, match=message):
         token_files(tokenizer, paths="bad.npy", sequence_length=4).entries  # noqa: B018
+
+
+def test_a_large_vocabulary_leaves_the_size_of_bare_ids_to_be_said():
+    np.arange(8, dtype=np.uint32).tofile("bare.npy")
+    with pytest.raises(UserError, match="uint32"):
+        len(TokenFiles("bare.npy", 4, None, 150_000))
+    assert len(TokenFiles("bare.npy", 4, "uint32", 150_000)) == 2
 
 
 def test_an_id_deep_in_a_file_is_named_when_it_is_read(tokenizer):

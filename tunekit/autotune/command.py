@@ -93,8 +93,9 @@ def _search(recipe: str, config: str, settings: dict[str, Any], search: Search, 
     if world.is_leader():
         if bundled.find_config(config).resolve() == (folder / record.BEST).resolve():
             raise UserError(f"The search would replace its own config, {config}. Set output_dir to another folder.")
-        if search.run_best and not settings["resume_from_checkpoint"]:
-            RunFolder(folder).refuse_if_used()
+        final = RunFolder(folder, overwrite=settings["save_overwrite"])
+        if search.run_best and not settings["resume_from_checkpoint"] and not final.may_overwrite:
+            final.refuse_if_used()
         _earlier_trials(folder, _identity(recipe, settings))  # what can be refused at once, is
 
     children = Children()
@@ -102,6 +103,10 @@ def _search(recipe: str, config: str, settings: dict[str, Any], search: Search, 
         # In a child too, or this process would hold on to memory of the first GPU.
         call = partial(survey, recipe, write_config(settings, scratch), allowed, world.local_size())
         found: Survey = children.on_each_machine(call)
+        if found.missing and search.run_best:
+            raise UserError(f"The winner could not be trained, for lack of these: {'; '.join(found.missing)}.")
+        if found.missing:
+            note(f"The run itself will lack these: {'; '.join(found.missing)}.")
         estimates = _fitting(found, search, len(allowed))
         state = record.State(_identity(recipe, settings) | found.facts)
         if world.is_leader():

@@ -16,7 +16,7 @@ from tunekit.errors import UserError
 from tunekit.modules.backend import absence
 from tunekit.parallel.memory import available_memory
 from tunekit.plan import Plan
-from tunekit.training import Trainer
+from tunekit.training import Evaluate, Trainer
 
 _SAMPLED_ROWS = 1024
 _USUALLY = 0.9
@@ -32,6 +32,7 @@ class Survey:
     estimates: dict[Candidate, Estimate]
     refusals: list[str]  # why the other candidates are impossible
     free_memory: int | None  # for each process
+    missing: list[str]  # for the real run, though no trial needs it
     facts: dict[str, str]  # that timings depend on, and that settings only point to
 
 
@@ -87,9 +88,13 @@ def survey(recipe: str, config: str, candidates: Sequence[Candidate], neighbours
         "the model's shape": repr(trainer.model.spec),
         "the device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
     }
+    missing = [line for hook in trainer.hooks if isinstance(hook, Evaluate) for line in hook.missing()]
+    if (path := trainer.folder.load_path) and not path.is_dir():
+        missing.append(f"load_path: no folder {path}")
     return Survey(
         estimates,
         list(dict.fromkeys(estimator.refusals.values())),
         free // neighbours if free and device.type == "cpu" else free,
+        missing,
         facts,
     )

@@ -35,6 +35,12 @@ def saved_steps(run: Path, kind: str = "") -> list[int]:
     return sorted(int(match[1]) for match in names if match)
 
 
+def saved_checkpoints(run: Path) -> list[tuple[int, Path]]:
+    """Of both kinds, with their steps. Newest first, and of one step the usual kind first."""
+    found = [(step, checkpoint_path(run, step, kind)) for kind in ("", UNSHARDED) for step in saved_steps(run, kind)]
+    return sorted(found, key=lambda each: -each[0])
+
+
 def write_state(folder: Path, state: dict[str, Any], known: Mapping[str, str] | None = None) -> None:
     """Add the state to a folder, and then the checksums of all that it holds, of which some may be `known`."""
     _write_packed(folder / _STATE, {"format_version": FORMAT_VERSION, **state})
@@ -85,8 +91,8 @@ def damage(folder: Path) -> str | None:
 
 def intact_checkpoints(run: Path) -> Iterator[Path]:
     """Newest first. Damaged ones are named and passed over."""
-    for step in reversed(saved_steps(run)):
-        if fault := damage(path := checkpoint_path(run, step)):
+    for _, path in saved_checkpoints(run):
+        if fault := damage(path):
             warn(f"The checkpoint {path} is damaged ({fault}), so it is not used.")
         else:
             yield path

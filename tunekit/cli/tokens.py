@@ -51,4 +51,6 @@ def tokenize(
     except OSError as error:
         raise UserError(f"Cannot write {folder}: {error.strerror or error}.") from error
     click.echo(f"Wrote {written.tokens:,} tokens of {written.documents:,} documents in {written.files:,} file(s).")
+    if written.empty:
+        click.echo(f"{written.empty:,} row(s) had no text, and were left out.")
     click.echo(printable(f"To train on them: {shlex.quote(f'dataset.paths={folder}')}"))

@@ -19,6 +19,7 @@ from tunekit.disk import user_path
 from tunekit.errors import Missing, UserError
 
 Paths = str | Path | list[str]
+Headerless = Literal["uint16", "uint32"] | None  # None is uint16, where the vocabulary fits that
 _PROBED = 1 << 15  # ids at each end of a file, which are checked and fingerprinted before the run
 _OPEN_FILES = 128
 
@@ -28,7 +29,7 @@ def token_files(
     *,
     paths: Paths,
     sequence_length: Annotated[int, Gt(1)] | None = None,
-    dtype: Literal["uint16", "uint32"] = "uint16",
+    dtype: Headerless = None,
 ) -> "TokenFiles":
     """`paths` are files, folders of .npy files or patterns. `dtype` is that of files without NumPy's header.
 
@@ -55,8 +56,9 @@ class TokenFiles(Examples):
 
     all_alike = True
 
-    def __init__(self, paths: Paths, length: int, dtype: str, vocabulary_size: int) -> None:
-        self._paths, self._length, self._dtype, self._limit = paths, length, np.dtype(dtype), vocabulary_size
+    def __init__(self, paths: Paths, length: int, dtype: Headerless, vocabulary_size: int) -> None:
+        self._paths, self._length, self._limit = paths, length, vocabulary_size
+        self._dtype = np.dtype(dtype or "uint16") if dtype or vocabulary_size <= 1 << 16 else None
         self._mapped = lru_cache(_OPEN_FILES)(_map)
 
     @cached_property
@@ -139,7 +141,7 @@ def _matches(given: str | Path) -> list[Path]:
     return [path] if path.is_file() else sorted(Path(each) for each in glob.glob(str(path)) if os.path.isfile(each))
 
 
-def _describe(path: Path, headerless: np.dtype) -> _File:
+def _describe(path: Path, headerless: np.dtype | None) -> _File:
     try:
         with path.open("rb") as file:
             start = file.read(4096)
@@ -150,10 +152,11 @@ def _describe(path: Path, headerless: np.dtype) -> _File:
             return _File(path, array.dtype, array.offset, array.size)
         if start.startswith((b"PK\x03\x04", b"\x1f\x8b\x08")):
             raise ValueError("it is compressed")
-        if (
-            len(start) > 64 and start[:64].isascii() and min(start) >= ord("\t")
-        ):  # frequent ids are small, so they have a low byte
+        is_utf8 = "\ufffd" not in start.decode(errors="replace")[:-1]
+        if len(start) > 64 and is_utf8 and min(start) >= ord("\t"):  # frequent ids are small, so they have a low byte
             raise ValueError("it holds text")
+        if headerless is None:  # any uint16 would pass for an id
+            raise UserError(f"{path} has no header to tell the size of its ids. Set `dtype` beside `paths`, to uint32.")
         ids, rest = divmod(path.stat().st_size, headerless.itemsize)
         if rest:
             raise ValueError(f"its size is no multiple of {headerless.itemsize} bytes, so it may be cut short")

@@ -19,6 +19,7 @@ class Written(NamedTuple):
     files: int
     documents: int
     tokens: int
+    empty: int  # rows without text
 
 
 def write_token_files(
@@ -26,7 +27,9 @@ def write_token_files(
 ) -> Written:
     """Each file ends with the document that takes it to `file_tokens`."""
     dtype = np.dtype("<u2" if tokenizer.vocabulary.size <= 1 << 16 else "<u4")
-    remaining, written = _documents(records, column, tokenizer), Written(0, 0, 0)
+    rows = count()
+    counted = (record for record, _ in zip(records, rows, strict=False))
+    remaining, written = _documents(counted, column, tokenizer), Written(0, 0, 0, 0)
     for number in count():
         if (ids := next(remaining, None)) is None:
             break
@@ -38,8 +41,8 @@ def write_token_files(
                 documents, tokens = documents + 1, tokens + len(ids)
                 ids = next(remaining, None) if tokens < file_tokens else None
             _write_header(file, dtype, tokens)
-        written = Written(number + 1, written.documents + documents, written.tokens + tokens)
-    return written
+        written = Written(number + 1, written.documents + documents, written.tokens + tokens, 0)
+    return written._replace(empty=next(rows) - written.documents)
 
 
 def _documents(records: Iterable[Record], column: str, tokenizer: ChatTokenizer) -> Iterator[list[int]]:

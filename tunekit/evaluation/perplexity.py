@@ -1,13 +1,13 @@
 """Cross-entropy and perplexity on token files."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated
 
 import numpy as np
 from annotated_types import Gt
 
 from tunekit.batch import Example
-from tunekit.data.token_chunks import Paths, TokenFiles, missing_files
+from tunekit.data.token_chunks import Headerless, Paths, TokenFiles, missing_files
 from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.errors import UserError
 from tunekit.evaluation.evaluator import PREFIX, Count, Evaluator, Label, most_rows
@@ -30,7 +30,7 @@ class Perplexity(Evaluator):
         label: Label,
         paths: Paths,
         sequence_length: Annotated[int, Gt(1)] | None = None,
-        dtype: Literal["uint16", "uint32"] = "uint16",
+        dtype: Headerless = None,
         batch_size: Count = 8,
         max_batches: Count | None = None,
         drop_last: bool = False,

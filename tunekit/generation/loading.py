@@ -7,7 +7,7 @@ from typing import Any
 
 from tunekit.adapters.swap import add_adapters
 from tunekit.checkpoint import HFCheckpointer, peft
-from tunekit.checkpoint.state import checkpoint_path, damage, intact_checkpoints, read_state, saved_steps
+from tunekit.checkpoint.state import UNSHARDED, damage, intact_checkpoints, read_state, saved_checkpoints
 from tunekit.data import chat_tokenizer
 from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.disk import user_path
@@ -41,7 +41,7 @@ class Trained:
     @property
     def checkpoint_step(self) -> int | None:
         """None for a run's final weights."""
-        found = re.fullmatch(r"step_(\d+)", Path(self.adapter or self.checkpointer.source).name)
+        found = re.fullmatch(rf"step_(\d+)(?:{UNSHARDED})?", Path(self.adapter or self.checkpointer.source).name)
         return int(found[1]) if found else None
 
     def load(self) -> None:
@@ -92,7 +92,10 @@ def describe_trained(source: str | Path, checkpoint: int | str | None, device: s
     if adapter:
         add_adapters(model, adapter["target_modules"], peft.spec_of(adapter))
     has_tokenizer = (folder / "tokenizer_config.json").is_file()
-    tokenizer = chat_tokenizer(folder if has_tokenizer else base, start_date=settings.get("start_date"))
+    length = (settings.get("tokenizer") or {}).get("max_seq_len")  # so that evaluators cut as they did in the run
+    tokenizer = chat_tokenizer(
+        folder if has_tokenizer else base, max_seq_len=length, start_date=settings.get("start_date")
+    )
     checkpointer = HFCheckpointer(base, adapter_checkpoint=folder if adapter else None)
     return Trained(model, backend, tokenizer, checkpointer, settings, checkpointer.first_adapter)
 
@@ -110,7 +113,8 @@ def _stored_dtype(base: str) -> str:
 
 
 def _weights_of(run: Path, checkpoint: int | str | None) -> Path:
-    steps = saved_steps(run)
+    paths = dict(reversed(saved_checkpoints(run)))
+    steps = list(paths)
     if checkpoint in (None, "final"):
         findings = read_json(path) if (path := run / "report.json").is_file() else {}
         # While a finished run is taken further, its checkpoints are ahead of its adapter.
@@ -131,8 +135,8 @@ def _weights_of(run: Path, checkpoint: int | str | None) -> Path:
                 f"The run in {run} has no best checkpoint, since it did not validate. Name a step: {steps}."
             )
     if not str(checkpoint).isdecimal() or int(checkpoint or 0) not in steps:
-        raise UserError(f"The run in {run} has no checkpoint '{checkpoint}'. Choose best, or one of the steps {steps}.")
-    if fault := damage(path := checkpoint_path(run, int(checkpoint or 0))):
+        raise UserError(f"The run in {run} has no checkpoint '{checkpoint}'. Choose one of the steps {steps}.")
+    if fault := damage(path := paths[int(checkpoint or 0)]):
         raise UserError(f"The checkpoint {path} is damaged ({fault}). Choose another of the steps {steps}.")
     return path
 

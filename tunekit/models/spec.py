@@ -79,8 +79,10 @@ def read_spec(folder: Path) -> ModelSpec:
 
 def with_family(spec: ModelSpec) -> ModelSpec:
     """Where one of Hugging Face's families can state the architecture, it is of that one, so that others load it."""
-    named = [replace(spec, family=family) for family in FAMILIES] if spec.rope else []
-    return next((each for each in named if _spec_of(config_of(each), Path()) == each), replace(spec, family=OWN_FAMILY))
+    plain = replace(spec, attention_dropout=0, residual_dropout=0, embedding_dropout=0)  # those are only the run's
+    named = [replace(plain, family=family) for family in FAMILIES] if spec.rope else []
+    stated = (each.family for each in named if _spec_of(config_of(each), Path()) == each)
+    return replace(spec, family=next(stated, OWN_FAMILY))
 
 
 def config_of(spec: ModelSpec) -> dict[str, Any]:

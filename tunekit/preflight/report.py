@@ -58,7 +58,8 @@ def examine(trainer: Trainer, *, download: bool) -> Report:
     if (largest := max(each.entries["largest_id"].max(initial=0) for each in (train, val))) >= model.spec.vocab_size:
         raise UserError(
             f"The data {'may hold' if train.all_alike else 'holds'} the token id {largest}, but the model has only "
-            f"{model.spec.vocab_size:,} tokens. Check that tokenizer.source and model.source name the same model."
+            f"{model.spec.vocab_size:,} tokens. Check that tokenizer.source and model.source name the same model, "
+            "or else model.vocab_size."
         )
     look_at_weights = download or not trainer.checkpointer.reads_files or has_weights(trainer.checkpointer.source)
     if look_at_weights:

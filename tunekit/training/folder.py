@@ -12,8 +12,8 @@ from typing import Any, Literal
 from filelock import FileLock, Timeout
 
 from tunekit import world
-from tunekit.checkpoint.state import saved_steps
-from tunekit.disk import nearest_existing, user_path
+from tunekit.checkpoint.state import saved_checkpoints
+from tunekit.disk import nearest_existing, remove, user_path
 from tunekit.errors import UserError
 from tunekit.recorded import record_settings, recorded_settings
 from tunekit.terminal import gigabytes
@@ -39,7 +39,7 @@ class RunFolder:
     ) -> None:
         self.path = user_path(path)
         self.settings = dict(settings or {})
-        self.resume, self.overwrite = resume, overwrite
+        self.resume, self._overwrite = resume, overwrite
         self.load_path = None if load_path is None else user_path(load_path)
         self.recipe: str | None = None  # as the command line named it
         self._lock = FileLock(self.path / ".lock")  # the system frees it when its process dies
@@ -49,6 +49,9 @@ class RunFolder:
     def open(self, base_model: str | Path) -> None:
         if self.path.resolve() == user_path(base_model).resolve():
             raise UserError(f"output_dir {self.path} is the base model's own folder. Set output_dir to another one.")
+        base = user_path(base_model)
+        if self.may_overwrite and base.exists() and base.resolve().is_relative_to(self.path.resolve()):
+            raise UserError(f"save_overwrite would delete the base model, {base_model}. Set another output_dir.")
         try:
             self._made = [each for each in (self.path, *self.path.parents) if not each.exists()]
             self.path.mkdir(parents=True, exist_ok=True)
@@ -59,13 +62,25 @@ class RunFolder:
             ) from error
         except OSError as error:
             raise UserError(f"Cannot write to output_dir {self.path}: {error.strerror}.") from error
-        if not self.resume and not (self.overwrite and recorded_settings(self.path)):
+        if not self.resume and not self.may_overwrite:
             self.refuse_if_used()
+
+    @property
+    def may_overwrite(self) -> bool:
+        """Only ever a run's folder, whose files are tunekit's."""
+        return self._overwrite and recorded_settings(self.path) is not None
+
+    def erase(self) -> None:
+        """What a new run would take for its own."""
+        for name in ("adapter", "model", "checkpoints"):
+            remove(self.path / name)
+        (self.path / "wandb_id.txt").unlink(missing_ok=True)
+        (self.path / "metrics.jsonl").write_text("")
 
     def refuse_if_used(self, names: tuple[str, ...] | None = None) -> None:
         if used := [name for name in names or _OUTPUTS if os.path.lexists(self.path / name)]:
             resuming = " To continue that run, add resume_from_checkpoint=true." * (
-                not self.resume and bool(saved_steps(self.path))
+                not self.resume and bool(saved_checkpoints(self.path))
             )
             raise UserError(
                 f"{self.path} already holds {', '.join(used)}, which tunekit never overwrites.{resuming} "
@@ -117,7 +132,7 @@ class RunFolder:
         # With `true` on record, the file could not start the same run in a new folder.
         # And with save_overwrite, trying that file would erase this run.
         settings = self.settings | ({"resume_from_checkpoint": False} if self.resume is True else {})
-        settings |= {"save_overwrite": False} if self.overwrite else {}
+        settings |= {"save_overwrite": False} if self._overwrite else {}
         try:
             record_settings(self.path, settings if self.settings else recorded_settings(self.path) or {})
         except OSError as error:

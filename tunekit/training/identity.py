@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunekit import world
@@ -45,8 +46,8 @@ def contents(trainer: Trainer) -> dict[str, Any]:
     return {name: value for name, value in known.items() if value is not None}
 
 
-def refuse_changes(trainer: Trainer, settings: Mapping[str, Any], fingerprints: Mapping[str, Any]) -> None:
-    """`settings` and `fingerprints` are those of the run in the folder."""
+def refuse_changes(trainer: Trainer, settings: Mapping[str, Any], fingerprints: Mapping[str, Any], run: Path) -> None:
+    """`settings` and `fingerprints` are those of the run in the folder `run`."""
     now = contents(trainer)
     changed = [name for name in fingerprints if name in now and now[name] != fingerprints[name]]
     keys = _DECISIVE + (_BEHIND_THE_DATA if "the training data" in changed else ())
@@ -55,7 +56,7 @@ def refuse_changes(trainer: Trainer, settings: Mapping[str, Any], fingerprints: 
     lines = [line for key in shared for line in _differences(key, settings[key], trainer.folder.settings[key])]
     if lines := [f"{name} changed" for name in changed] + lines:
         raise UserError(
-            f"The run in {trainer.folder.path} cannot be resumed, because this would be another run:\n  "
+            f"The run in {run} cannot be resumed, because this would be another run:\n  "
             + "\n  ".join(lines)
             + "\nUndo that, or start a new run in another output_dir. To start that from one of these checkpoints, "
             f"name it as {'checkpointer.adapter_checkpoint' if adapter_spec(trainer.model) else 'base_model'}."

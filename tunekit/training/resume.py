@@ -28,7 +28,7 @@ from tunekit.checkpoint.state import (
     intact_checkpoints,
     read_optimizer,
     read_state,
-    saved_steps,
+    saved_checkpoints,
     write_optimizer_pieces,
     write_state,
 )
@@ -137,31 +137,34 @@ def state_of(trainer: Trainer) -> dict[str, Any]:
 
 
 def find_checkpoint(trainer: Trainer) -> Path | None:
-    """The checkpoint to resume from, if the run resumes. Nothing is changed yet."""
+    """The checkpoint to go on from, if there is one. Nothing is changed yet."""
     folder = trainer.folder
     path = next(intact_checkpoints(folder.path), None) if folder.resume else None
-    if path is None and folder.resume is not True and (path := folder.load_path) and (fault := damage(path)):
+    if path is None and folder.resume:
+        _refuse_to_start_afresh(trainer)
+    if path is None and (path := folder.load_path) and (fault := damage(path)):
         raise UserError(f"load_path {path} is not an intact checkpoint ({fault}). Name a folder in checkpoints/.")
-    if not folder.resume and not path:
-        return None
     if path:
         state = read_state(path, "step", "settings", "fingerprints")
-        refuse_changes(trainer, state["settings"], state["fingerprints"])
+        refuse_changes(trainer, state["settings"], state["fingerprints"], path.parent.parent)
         if state["step"] > trainer.total_steps:
             raise UserError(f"{path} is past this run's {trainer.total_steps} steps. Raise max_steps or epochs.")
-        return path
+    return path
+
+
+def _refuse_to_start_afresh(trainer: Trainer) -> None:
+    """Unless it is the same run, which died before its first checkpoint, or one that may be overwritten."""
+    folder = trainer.folder
     if folder.resume is True:
         raise UserError(
             f"There is nothing to resume: {folder.path} has no usable checkpoint. Check output_dir, "
             "or set resume_from_checkpoint=auto to start afresh in that case."
         )
-    # The same run may start again where it died before its first checkpoint.
-    settings = recorded_settings(folder.path)
-    is_foreign = settings is None and (folder.path / "config.yaml").exists()
-    if is_foreign or not folder.overwrite:
+    if not folder.may_overwrite:
+        settings = recorded_settings(folder.path)
+        is_foreign = settings is None and (folder.path / "config.yaml").exists()
         folder.refuse_if_used(None if is_foreign else ("adapter", "model"))
-        refuse_changes(trainer, settings or {}, {})
-    return None
+        refuse_changes(trainer, settings or {}, {}, folder.path)
 
 
 def earlier_plan(trainer: Trainer, path: Path) -> dict[str, Any] | None:
@@ -177,7 +180,7 @@ def earlier_plan(trainer: Trainer, path: Path) -> dict[str, Any] | None:
 
 def restore(trainer: Trainer, path: Path) -> None:
     state = read_state(path)
-    refuse_changes(trainer, state["settings"], state["fingerprints"])  # again, now that the weights are known
+    refuse_changes(trainer, state["settings"], state["fingerprints"], path.parent.parent)  # now with the weights
     _restore_weights(trainer, path, state["weights"])
     _restore_optimizer(trainer, path, state)
     for name, part in _stateful(trainer).items():
@@ -192,20 +195,17 @@ def restore(trainer: Trainer, path: Path) -> None:
     note(f"Resuming from {path}." + " The run had ended there, so only its outputs are written." * trainer.is_last_step)
 
 
-def clear_the_way(trainer: Trainer) -> None:
-    """Delete unfinished writes, and rename damaged checkpoints that lie ahead, which would count as the newest.
-
-    A run that overwrites deletes those ahead, which from a fresh start are all.
-    """
-    for path in (trainer.folder.path / "checkpoints").glob(".step_*"):
+def clear_the_way(trainer: Trainer, checkpoint: Path | None) -> None:
+    """Delete unfinished writes, and what is overwritten. Damaged checkpoints ahead would count as the newest."""
+    run, overwrites = trainer.folder.path, trainer.folder.may_overwrite
+    if overwrites and not (checkpoint and checkpoint.resolve().is_relative_to(run.resolve())):
+        trainer.folder.erase()
+    for path in (run / "checkpoints").glob(".step_*"):
         remove(path)
-    run = trainer.folder.path
-    for path in (checkpoint_path(run, step, kind) for kind in ("", UNSHARDED) for step in saved_steps(run, kind)):
-        if int(path.name.split("_")[1]) <= trainer.step:
-            continue
-        if trainer.folder.overwrite:
+    for step, path in saved_checkpoints(run):
+        if step > trainer.step and overwrites and checkpoint == trainer.folder.load_path:
             remove(path)
-        elif not path.name.endswith(UNSHARDED):
+        elif step > trainer.step:
             remove(aside := path.with_name(f"damaged_{path.name}"))
             path.rename(aside)
 

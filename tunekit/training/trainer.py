@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -100,11 +101,11 @@ class Trainer:
             closing.callback(self.folder.close)
             for hook in reversed(self.hooks):
                 closing.callback(call, [hook], "close")
-            self._prepare()
+            checkpoint = self._prepare()
             if self._dry_run:
                 console.print("The dry run has built the model and its optimizer. Nothing is trained or saved.")
                 return
-            self._start()
+            self._start(checkpoint)
             while not self.is_last_step and not self._suspended:
                 self.step += 1
                 self.metrics = self._train_on_step()
@@ -136,7 +137,8 @@ class Trainer:
     def rehearsal(self) -> Rehearsal:
         return rehearse(self._make_optimizer, self._schedule, self.engine.backend.device)
 
-    def _prepare(self) -> None:
+    def _prepare(self) -> Path | None:
+        """Returns the checkpoint that the run goes on from."""
         self.engine.check_devices()
         if world.is_leader():
             self.folder.open(self.checkpointer.source)
@@ -153,10 +155,11 @@ class Trainer:
         self.scheduler = self._schedule(self.optimizer)
         if checkpoint:
             resume.restore(self, checkpoint)
+        return checkpoint
 
-    def _start(self) -> None:
+    def _start(self, checkpoint: Path | None) -> None:
         if world.is_leader():
-            resume.clear_the_way(self)
+            resume.clear_the_way(self, checkpoint)
             self.folder.record_settings()
         self._reseed()
         call(self.hooks, "on_start", self)
