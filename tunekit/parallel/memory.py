@@ -55,8 +55,8 @@ def fixed_memory(model: Decoder, backend: Backend, layout: Layout, state_bytes: 
 
 
 def gathers_narrow(layer: nn.Module, backend: Backend) -> bool:
-    """Sharded fp32 weights travel in bf16 where products would round them to that anyway. DoRA's gain must not be."""
-    return backend.compute == torch.bfloat16 and not adapters(layer)
+    """A fully trained layer's shards travel in bf16 where products would round them to that anyway."""
+    return backend.compute == torch.bfloat16 and all(each.requires_grad for each in layer.parameters())
 
 
 class _Size(NamedTuple):

@@ -13,7 +13,7 @@ from tunekit.checkpoint.state import UNSHARDED, checkpoint_path, pack, saved_ste
 from tunekit.disk import remove
 from tunekit.terminal import console, warn
 from tunekit.training.hook import Hook, Metrics
-from tunekit.training.resume import save_checkpoint, state_of
+from tunekit.training.snapshot import save_checkpoint, state_of
 from tunekit.training.trainer import Trainer
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
