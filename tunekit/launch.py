@@ -79,8 +79,11 @@ def load_recipe(name: str) -> ModuleType:
 def build(recipe_name: str, config: str, overrides: Iterable[str]) -> Any:
     """What the recipe builds from the config. A setting that would be ignored is an error."""
     recipe = load_recipe(recipe_name)
-    loaded = load_for(recipe, config, overrides, world.size()).complete()
-    cfg = Config({key: value for key, value in loaded.announced().to_dict().items() if key != "autotune"})
+    return build_loaded(recipe_name, recipe, load_for(recipe, config, overrides, world.size()))
+
+
+def build_loaded(recipe_name: str, recipe: ModuleType, loaded: Loaded) -> Any:
+    cfg = Config({key: value for key, value in loaded.complete().announced().to_dict().items() if key != "autotune"})
     if world.size() > 1:  # each process has drawn its own
         cfg = Config(cfg.to_dict() | world.gathered(cfg.pick("output_dir", "global_batch_size", *_DRAWN))[0])
     run = recipe.build(cfg)

@@ -106,11 +106,13 @@ class HFCheckpointer:
         digest = xxhash.xxh3_128(f"{model.spec.rope and float(model.spec.rope.base)} {model.spec.norm_eps}".encode())
         for layer, keys in groupby(sorted(base_weights(model)), _layer_of):
             for key in keys:
-                if (needed := model.reads(key, model.stage)) or fingerprint:
-                    stored = read(key)
+                if not ((needed := model.reads(key, model.stage)) or fingerprint):
+                    continue
+                stored = read(key)
+                if fingerprint:
                     digest.update(stored.view(torch.uint8).numpy().data)
-                    if needed:
-                        _hold(model, key, stored, device, dtype)
+                if needed:
+                    _hold(model, key, stored, device, dtype)
             if layer and model.reads(layer, model.stage):
                 start_adapters(layer)
                 place(model.get_submodule(layer))

@@ -74,7 +74,7 @@ def write_weights(folder: Path, sizes: Mapping[str, int], make: Callable[[str], 
 
 def write_pieces(folder: Path, tensors: Mapping[str, Tensor], boxes: Mapping[str, Box]) -> Path:
     """One process's part of the weights."""
-    path = folder / f"weights-{world.rank() + 1:05}-of-{world.size():05}.safetensors"
+    path = folder / _piece_name(world.rank(), world.size())
     write_tensors(path, tensors, {_STARTS: json.dumps({key: boxes[key].start for key in tensors})})
     return path
 
@@ -88,6 +88,10 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[s
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private, whatever the umask
 
 
+def _piece_name(rank: int, count: int) -> str:
+    return f"weights-{rank + 1:05}-of-{count:05}.safetensors"
+
+
 def _listed(folder: Path) -> list[str]:
     if (folder / _SINGLE).is_file():
         return [_SINGLE]
@@ -97,7 +101,7 @@ def _listed(folder: Path) -> list[str]:
         return names
     if piece := next(folder.glob("weights-*-of-*.safetensors"), None):  # by their count, so that a missing one shows
         count = int(piece.stem.rpartition("-")[2])
-        return [f"weights-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
+        return [_piece_name(number, count) for number in range(count)]
     raise UserError(
         f"{folder} has no {_SINGLE} or {_INDEX}. tunekit reads weights only as safetensors; "
         "transformers' save_pretrained converts other formats."

@@ -9,6 +9,7 @@ from tunekit.config import Config, instantiate
 from tunekit.config.node import COMPONENT
 from tunekit.data.token_chunks import missing_files
 from tunekit.errors import UserError
+from tunekit.evaluation.evaluator import Suite
 from tunekit.launch import Loaded
 from tunekit.preflight.report import Report
 from tunekit.terminal import printable
@@ -23,7 +24,7 @@ def missing_data(loaded: Loaded) -> list[str]:
 
 
 def missing_evaluation(cfg: Config) -> list[str]:
-    return [line for each in instantiate(cfg.get("evaluators", [])) for line in each.missing()]
+    return Suite(instantiate(cfg.get("evaluators", []))).missing()
 
 
 def show_without_data(cfg: Config, missing: list[str], *, as_json: bool) -> None:

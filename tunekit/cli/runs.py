@@ -72,13 +72,14 @@ def check(recipe: str, config: str, overrides: tuple[str, ...], as_json: bool, d
     from tunekit.training import Trainer
 
     with redirect_stdout(sys.stderr) if as_json else nullcontext():  # a user's own components may print
-        loaded = launch.load_for(launch.load_recipe(recipe), config, overrides, 1)
+        module = launch.load_recipe(recipe)
+        loaded = launch.load_for(module, config, overrides, 1)
         missing = inputs.missing_evaluation(loaded.cfg)
     if (absent := inputs.missing_data(loaded)) and loaded.cfg.get("model"):
         inputs.show_without_data(loaded.cfg, absent + missing, as_json=as_json)
         return
     with redirect_stdout(sys.stderr) if as_json else nullcontext():
-        trainer = launch.build(recipe, config, overrides)
+        trainer = launch.build_loaded(recipe, module, loaded)
         if not isinstance(trainer, Trainer):
             raise UserError(f"{recipe} trains nothing, so there is nothing to check. Use `tunekit validate`.")
         trainer.choose_plan()

@@ -89,8 +89,7 @@ class ChatTokenizer:
         self.folder, self.truncation = folder, truncation
         self._config, self._model = self._read("tokenizer_config.json"), self._read("config.json")
         self.vocabulary: Vocabulary = load_vocabulary(file, merges, folder, self._config)
-        self.model_limit: int | None = self._model.get("max_position_embeddings")
-        self.max_seq_len = max_seq_len or self.model_limit
+        self.max_seq_len: int | None = max_seq_len or self._model.get("max_position_embeddings")
         named = self._read("special_tokens_map.json") | {key: value for key, value in self._config.items() if value}
         self.named = {key: _content(named[key]) for key in _NAMED_TOKENS if named.get(key)}
         self._source = None if template is False else template or self._own_template()

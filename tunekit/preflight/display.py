@@ -37,9 +37,9 @@ def show_summary(report: Report) -> None:
 
 
 def _in_effect(plan: dict[str, object]) -> dict[str, object]:
-    idle = {name for name, value in vars(Layout()).items() if plan[name] == value}
-    idle = idle - {"shard_stage"} if {"shard", "offload"} - idle else idle | {"shard_stage"}
-    return {name: value for name, value in plan.items() if name not in idle}
+    idle = {name: plan[name] == value for name, value in vars(Layout()).items()}
+    idle["shard_stage"] = not Layout.of(plan).sharded
+    return {name: value for name, value in plan.items() if not idle.get(name)}
 
 
 def show_warnings(report: Report) -> None:
