@@ -88,7 +88,8 @@ def overhead_tokens(model: Decoder, backend: Backend, layout: Layout) -> float:
     sent = layout.sharded * {1: 0, 2: trained / size / 2, 3: 1}[layout.shard_stage]
     sent *= _FAR if layout.offload or layout.shards_across_machines else 1
     if backend.device.type == "cpu":
-        return 32 + 100 * sent  # reading the weights, as measured; and sending them
+        # Reading the weights, as measured: where products are faster, it counts for more. And sending them.
+        return (80 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 32) + 100 * sent
     # Launching a layer's kernels takes about a millisecond, in which a GPU does about 1e11 operations.
     return max(32, model.spec.layers * 1e11 * layout.tensor / (4 * size)) + 1000 * sent
 
