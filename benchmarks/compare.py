@@ -16,7 +16,8 @@ Method
   Product rate  The plain computation's FLOP/s, as a share of the best square matrix product measured here. It counts
                 4 FLOPs a token for each weight of the linear layers and the head (forward and input gradient; frozen
                 weights need none of their own), and 6 x layers x heads x head size x length^2 a sequence for causal
-                attention. Skipped work still counts, so sharing prefixes can take the share past 100%.
+                attention, and nothing for a recurrence. Skipped work still counts, so sharing prefixes can take the
+                share past 100%.
 """
 
 import argparse

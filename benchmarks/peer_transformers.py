@@ -29,6 +29,7 @@ def train(peer: str, job: Job) -> None:
         use_cache=False,
     )
     targets = ["q_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+    targets += ["in_proj_qkv", "in_proj_z", "out_proj"]  # of Qwen3.5's recurrent layers
     lora = LoraConfig(r=RANK, lora_alpha=ALPHA, lora_dropout=0.0, target_modules=targets, task_type="CAUSAL_LM")
     rows = [{"input_ids": tokens, "labels": labels} for tokens, labels in job.examples()]
     arguments = {

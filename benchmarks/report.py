@@ -14,10 +14,15 @@ LABELS = {"tunekit": "tunekit", "trl": "TRL + PEFT", "peft": "transformers + PEF
 def flops_per_token(job: Job) -> float:
     """The plain computation's FLOPs, over the timed steps; compare.py says how they are counted."""
     hf = json.loads(Path(job.model, "config.json").read_text())
+    hf = hf.get("text_config", hf)
     width, layers, heads = hf["hidden_size"], hf["num_hidden_layers"], hf["num_attention_heads"]
     head_dim = hf.get("head_dim") or width // heads
-    layer = 2 * head_dim * (heads + hf.get("num_key_value_heads", heads)) + 3 * hf["intermediate_size"]
-    weights = width * (layers * layer + hf["vocab_size"])
+    attention = head_dim * ((2 + hf.get("attn_output_gate", 0)) * heads + 2 * hf.get("num_key_value_heads", heads))
+    weights = layers * 3 * hf["intermediate_size"] + hf["vocab_size"]
+    if recurrent := hf.get("layer_types", []).count("linear_attention"):
+        keys, values = (hf[f"linear_num_{each}_heads"] * hf[f"linear_{each}_head_dim"] for each in ("key", "value"))
+        weights, layers = weights + recurrent * (2 * keys + 3 * values), layers - recurrent
+    weights = width * (weights + layers * attention)
     lengths = [len(tokens) for tokens, _ in job.examples()][job.untimed_steps * job.examples_per_step :]
     return mean(4 * weights * n + 6 * layers * heads * head_dim * n**2 for n in lengths) / mean(lengths)
 

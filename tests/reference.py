@@ -8,6 +8,7 @@ import numpy as np
 import peft
 import torch
 import transformers
+from tiny import model_class
 
 from tunekit import Example, Plan, TokenSequence
 from tunekit.adapters.swap import adapters
@@ -16,8 +17,8 @@ from tunekit.checkpoint import HFCheckpointer
 from tunekit.data import Loader
 from tunekit.losses import ChunkedCrossEntropy
 from tunekit.models import lora_decoder
-from tunekit.modules.attention import tree_attention
 from tunekit.modules.head import target_log_probs
+from tunekit.modules.mixing import tree_mixing
 from tunekit.parallel import Engine
 
 EVERY_LAYER = {"lora_attn_modules": ["q_proj", "k_proj", "v_proj", "output_proj"], "apply_lora_to_mlp": True}
@@ -59,7 +60,7 @@ def loaded_engine(folder, *, plan=None, device="cpu", dtype="fp32", backend=None
 def log_probs(engine, examples):
     with torch.no_grad():
         batch, backend = build_batch(examples, multiple=engine.backend.multiple), engine.backend
-        return engine.model(batch, tree_attention(batch.subtree_end, backend), target_log_probs, backend, "none")
+        return engine.model(batch, tree_mixing(batch, backend), target_log_probs, backend, "none")
 
 
 def loss_and_gradients(engine, examples, objective=None):
@@ -70,7 +71,7 @@ def loss_and_gradients(engine, examples, objective=None):
 
 
 def hf_model(folder, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    return model_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=dtype)
 
 
 def peft_twin(engine, folder, dtype=torch.float32):
@@ -107,9 +108,11 @@ def hf_gradients(model, loss):
     model.zero_grad()
     loss.backward()
     return {
-        key.removeprefix("base_model.model.").removesuffix(".default.weight"): value.grad.float().cpu()
+        key.removeprefix("base_model.model.")
+        .removesuffix(".default.weight")
+        .replace(".language_model", ""): value.grad.float().cpu()
         for key, value in model.named_parameters()
-        if value.requires_grad
+        if value.requires_grad and ".visual." not in key
     }
 
 

@@ -59,6 +59,8 @@ KINDS = {
     "full": ("qwen3", "full"),
     "tied_full": ("qwen2", "full", "plan.recompute=attention"),
     "biased_full": ("llama2", "full"),
+    "hybrid": ("qwen3_5", "lora", "model.use_dora=true"),
+    "hybrid_full": ("qwen3_5", "full", "plan.recompute=product"),
 }
 ON_TWO = {
     "stage1": "shard=2 shard_stage=1",

@@ -21,6 +21,7 @@ from tunekit.generation.generator import Generator
 from tunekit.models import full_decoder, new_decoder
 from tunekit.modules.attention import tree_attention
 from tunekit.modules.backend import choose_backend
+from tunekit.modules.mixing import tree_mixing
 from tunekit.modules.scoring import Scoring, alibi_slopes
 from tunekit.parallel import Engine
 
@@ -50,7 +51,7 @@ def test_logits_and_gradients_match_ai2_olmo(case, options):
     examples = [Example([TokenSequence(row.numpy(), np.ones(len(row)))]) for row in recorded[f"{case}/tokens"]]
     batch = build_batch(examples)
     with torch.no_grad():
-        logits = engine.model(batch, tree_attention(batch.subtree_end, CPU), lambda logits, _: logits, CPU, "none")
+        logits = engine.model(batch, tree_mixing(batch, CPU), lambda logits, _: logits, CPU, "none")
     assert (logits - recorded[f"{case}/logits"]).abs().max() < 1e-4
     gradients = loss_and_gradients(engine, examples)[1]
     expected = {key.split("/")[2]: value for key, value in recorded.items() if key.startswith(f"{case}/gradient/")}
@@ -140,7 +141,7 @@ def test_generation_with_a_cache_follows_alibi(model_of):
         whole = [*prompt, *reply.tokens]
         batch = build_batch([Example([TokenSequence(whole, np.arange(len(whole)) >= len(prompt))])])
         with torch.no_grad():
-            picked = engine.model(batch, tree_attention(batch.subtree_end, CPU), lambda x, _: x.argmax(1), CPU, "none")
+            picked = engine.model(batch, tree_mixing(batch, CPU), lambda x, _: x.argmax(1), CPU, "none")
         assert picked.tolist() == reply.tokens
         assert len(set(reply.tokens)) > 2
 

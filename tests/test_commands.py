@@ -90,7 +90,7 @@ def test_a_bundled_config_validates_and_runs_twice(name, model_of):
     recipe, result_folder = ("full_single_device", "model") if "full" in name else ("lora_single_device", "adapter")
     assert cli("validate", f"{name}.yaml", "--recipe", recipe).stdout == f"{name}.yaml is valid.\n"
     assert not Path("runs").exists()
-    model = model_of("llama3" if "llama" in name else "qwen3" if "qwen3" in name else "qwen2")
+    model = model_of(next((each for each in ("llama3", "qwen3_5", "qwen3") if each in name), "qwen2"))
     for number in ("001", "002"):
         result = cli("run", recipe, "--config", name, f"base_model={model}", "max_steps=1")
         assert result.exit_code == 0, result.output

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from typing import get_args
 
@@ -39,7 +40,7 @@ def full_engine(folder, plan, dtype="fp32"):
     return engine
 
 
-@pytest.mark.parametrize(("family", "recompute"), [*zip(FAMILIES, get_args(Recompute), strict=True)])
+@pytest.mark.parametrize(("family", "recompute"), [*zip([*FAMILIES, "qwen3_5_text"], cycle(get_args(Recompute)))])
 def test_every_gradient_equals_that_of_transformers(model_of, family, recompute):
     examples, twin = random_tree(3), hf_model(model_of(family))
     engine = full_engine(model_of(family), Plan(microbatch_tokens=200, recompute=recompute))

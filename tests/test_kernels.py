@@ -171,9 +171,10 @@ class OneDevice(TorchDispatchMode):
 
 @pytest.mark.parametrize("recompute", ["none", "layer"])
 @pytest.mark.parametrize("adapt_head", [False, True])
-def test_a_microbatch_never_waits_for_the_device_or_mixes_devices(model_of, recompute, adapt_head):
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+def test_a_microbatch_never_waits_for_the_device_or_mixes_devices(model_of, family, recompute, adapt_head):
     """On the meta device, reading any value back raises."""
-    engine = loaded_engine(model_of("qwen3"), dtype="bf16", apply_lora_to_output=adapt_head)
+    engine = loaded_engine(model_of(family), dtype="bf16", apply_lora_to_output=adapt_head)
     engine.model.to("meta")
     engine.backend = Backend(torch.device("meta"), torch.bfloat16, torch.bfloat16)
     engine.chosen = replace(engine.chosen, recompute=recompute)

@@ -22,7 +22,7 @@ CASES = {
     2: [
         *product(["stage1", "stage2", "offload"], ["lora", "tied_full"]),
         *product(["stage3", "pipeline"], sorted(KINDS.keys() - {"biased_full"})),
-        *product(["tensor"], sorted(KINDS.keys() - {"qlora"})),
+        *product(["tensor"], sorted(KINDS.keys() - {"qlora", "hybrid", "hybrid_full"})),
         ("stage1", "qlora"),
     ],
     4: [(plan, kind) for plan in ON_FOUR for kind in ("dora", "lora", "tied_full")],

@@ -30,9 +30,9 @@ def example(*rows):
     return Example([TokenSequence(row, np.ones(len(row))) for row in rows])
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(15))
 def test_random_trees_give_the_reference_under_every_plan(model_of, seed):
-    folder, examples = model_of(FAMILIES[seed % 4]), random_tree(seed)
+    folder, examples = model_of(FAMILIES[seed % len(FAMILIES)]), random_tree(seed)
     engine = loaded_engine(folder)
     twin = peft_twin(engine, folder)
     expected_loss = -hf_log_probs(twin, examples).mean()
@@ -91,8 +91,9 @@ def test_microbatches_hold_every_example_once_within_the_budget(seed, share):
 
 
 @pytest.mark.parametrize("compute", [torch.float32, torch.bfloat16])
-def test_changing_a_packed_row_changes_no_other(model_of, compute):
-    engine = loaded_engine(model_of("qwen2"), dtype="bf16", backend={"compute": compute})
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5"])
+def test_changing_a_packed_row_changes_no_other(model_of, family, compute):
+    engine = loaded_engine(model_of(family), dtype="bf16", backend={"compute": compute})
     last = example(np.arange(500, 580))
     first, second = (log_probs(engine, [example(np.arange(start, start + 70)), last]) for start in (0, 1))
     assert torch.equal(first[-79:], second[-79:])

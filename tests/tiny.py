@@ -5,12 +5,13 @@ from importlib.resources import files
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from tunekit.bundled import SAMPLES
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FAMILIES = ["llama2", "llama3", "qwen2", "qwen3"]
+FAMILIES = ["llama2", "llama3", "qwen2", "qwen3", "qwen3_5"]
 VOCABULARY = 640
 
 LLAMA3_ROPE = {
@@ -21,12 +22,24 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+HYBRID = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [2, 1, 1]},
+}
 # Between them: tied and untied heads, every kind of bias, grouped and plain heads, q/k norm and scaled RoPE.
 CONFIGS = {
     "llama2": ("Llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}),
     "llama3": ("Llama", {"tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE}),
     "qwen2": ("Qwen2", {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
     "qwen3": ("Qwen3", {"head_dim": 32, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
+    "qwen3_5": ("Qwen3_5Text", HYBRID | {"tie_word_embeddings": True}),
+    "qwen3_5_text": ("Qwen3_5Text", HYBRID | {"layer_types": ["full_attention", "linear_attention"] * 2}),
 }
 LLAMA2_TEMPLATE = (
     "{% for message in messages %}"
@@ -59,10 +72,10 @@ def write_tokenizer(family, folder):
     if qwen:
         tokenizer.normalizer = normalizers.NFC()
         tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
-        plain = ["<tool_call>", "</tool_call>", *(["<think>", "</think>"] if family == "qwen3" else [])]
+        plain = ["<tool_call>", "</tool_call>", *(["<think>", "</think>"] if family != "qwen2" else [])]
         tokenizer.add_tokens([AddedToken(text, normalized=False) for text in plain])
         config = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
-        config["chat_template"] = template("qwen2_5" if family == "qwen2" else "qwen3")
+        config["chat_template"] = template({"qwen2": "qwen2_5", "qwen3": "qwen3"}.get(family, "qwen3_5_think"))
     elif family == "llama3":
         names = ["begin_of_text", "end_of_text", "start_header_id", "end_header_id", "eom_id", "eot_id"]
         tokenizer.add_special_tokens([f"<|{name}|>" for name in names])
@@ -86,15 +99,36 @@ def write_tokenizer(family, folder):
 
 
 def write_model(family, folder):
-    """A whole model folder, in bf16. The Qwen2 one has two shards."""
+    """A whole model folder, in bf16. The Qwen2 one has two shards, and qwen3_5 is nested beside a vision tower."""
     stop = write_tokenizer(family, folder)
     name, settings = CONFIGS[family]
     shape = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": VOCABULARY}
     shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 16384}
     config = getattr(transformers, f"{name}Config")(**shape | settings, bos_token_id=None, eos_token_id=stop)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    if family == "qwen3_5":
+        config.eos_token_id = stop - 2  # as published, the end of a text and not of a turn
+        vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 64}
+        vision |= {"patch_size": 2, "num_position_embeddings": 4}
+        config = transformers.Qwen3_5Config(text_config=config, vision_config=vision, tie_word_embeddings=True)
+    model = model_class(config).from_config(config)
     generator = torch.Generator().manual_seed(0)
     for key, weight in model.named_parameters():  # norms and biases too, so that skipping one shows
-        weight.data = torch.randn(weight.shape, generator=generator) * 0.12 + ("norm" in key)
+        weight.data = torch.randn(weight.shape, generator=generator) * 0.12 + centre(family, key)
     model.bfloat16().save_pretrained(folder, max_shard_size="130KB" if family == "qwen2" else "1GB")
+    if family == "qwen3_5":
+        (folder / "generation_config.json").unlink()
+        (folder / "preprocessor_config.json").write_text('{"patch_size": 2}')
+        weights = load_file(folder / "model.safetensors") | {"mtp.fc.weight": torch.randn(64, 128, generator=generator)}
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def model_class(config):
+    nested = config.model_type == "qwen3_5"
+    return transformers.AutoModelForImageTextToText if nested else transformers.AutoModelForCausalLM
+
+
+def centre(family, key):
+    if key.endswith("A_log"):
+        return -3  # slow decay, so that a state that leaks or is lost shows
+    return "linear_attn.norm" in key if family.startswith("qwen3_5") else "norm" in key

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import shutil
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import groupby
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from tunekit.adapters.swap import adapters
 from tunekit.checkpoint.peft import check_adapter, file_keys, needs_nf4, write_adapter
-from tunekit.checkpoint.weights import WeightFiles, write_weights
+from tunekit.checkpoint.weights import WeightFiles, own_name, stored_name, write_weights
 from tunekit.disk import user_path
 from tunekit.errors import UserError
 from tunekit.hub import model_folder
@@ -27,6 +28,9 @@ from tunekit.text import read_json, write_json
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 Fetch = Callable[[str], Tensor]  # a whole parameter by its name, for a model that is itself on the meta device
+_UNUSED = "model.visual.", "mtp."  # Qwen3.5's vision tower, and its head for drafting tokens
+_PROCESSORS = "preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"
+_ALWAYS_FP32 = ".A_log"  # as it is published: a logarithm, whose rounding would change how fast the state decays
 
 
 class HFCheckpointer:
@@ -71,8 +75,8 @@ class HFCheckpointer:
         wanted = base_shapes(model)
         # Some Llama 2 files store RoPE's frequencies, and some tied models a copy of the embedding.
         found = {key: shape for key, shape in self.files.shapes.items() if not key.endswith("rotary_emb.inv_freq")}
-        if model.spec.tied:
-            found.pop(HEAD, None)
+        for key in [*self.unused(model), *[HEAD] * model.spec.tied]:
+            found.pop(key, None)
         faults = {
             "missing": [key for key in wanted if key not in found],
             "unexpected": [key for key in found if key not in wanted],
@@ -85,6 +89,11 @@ class HFCheckpointer:
                 f"The weights in {self.source} do not fit the model's config.json: {', '.join(listed)}. "
                 "Check that model.source and checkpointer.source name the same, complete model."
             )
+
+    def unused(self, model: Decoder) -> dict[str, tuple[int, ...]]:
+        """The shapes of the weights that text does not need. They pass through to a saved model."""
+        shapes = self.files.shapes if model.spec.recurrence else {}
+        return {key: shape for key, shape in shapes.items() if key.startswith(_UNUSED)}
 
     def load(
         self,
@@ -166,15 +175,28 @@ class HFCheckpointer:
     ) -> None:
         """Write the model with its adapters merged in. The live model is left as it is."""
         dtype = dtype or model.model.embed_tokens.weight.dtype
-        sizes = {key: math.prod(shape) * dtype.itemsize for key, shape in merged_shapes(model).items()}
-        write_weights(folder, sizes, lambda key: dense_weight(model, key, dtype, fetch=fetch))
+        unused = self.unused(model)
+        shapes = {stored_name(key, model.spec): shape for key, shape in merged_shapes(model).items()} | unused
+
+        def make(key: str) -> Tensor:
+            if key in unused:
+                return self.files.read(key)
+            return dense_weight(model, own_name(key), _held_as(key, dtype), fetch=fetch)
+
+        write_weights(folder, {key: math.prod(shape) * dtype.itemsize for key, shape in shapes.items()}, make)
         self.save_config(model, folder, stop_ids, dtype)
 
     def save_config(self, model: Decoder, folder: Path, stop_ids: Sequence[int], dtype: torch.dtype) -> None:
         name = str(dtype).removeprefix("torch.")
         config = self._base_config(model, "config.json")
-        rope = {} if model.spec.family == OWN_FAMILY else _both_rope_layouts(config)
+        # Qwen3.5 is younger than the old layout.
+        rope = {} if model.spec.family == OWN_FAMILY or model.spec.recurrence else _both_rope_layouts(config)
         changed = {"tie_word_embeddings": HEAD not in merged_shapes(model), "dtype": name, "torch_dtype": name}
+        if model.spec.nested:
+            config["text_config"] |= changed
+            for each in _PROCESSORS:
+                if (path := model_folder(self.source) / each).is_file():
+                    shutil.copyfile(path, folder / each)
         write_json(folder / "config.json", config | rope | changed)
         generation = self._base_config(model, "generation_config.json")
         generation.pop("_from_model_config", None)  # with it, transformers may take config.json's stop ids instead
@@ -219,11 +241,16 @@ def _layer_of(key: str) -> str | None:
     return ".".join(key.split(".")[:3]) if key.startswith("model.layers.") else None
 
 
+def _held_as(key: str, dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if key.endswith(_ALWAYS_FP32) else dtype
+
+
 def _hold(model: Decoder, key: str, stored: Tensor, device: torch.device, dtype: torch.dtype) -> None:
     owner, _, name = key.rpartition(".")
     module, trained = model.get_submodule(owner), model.get_parameter(key).requires_grad
     is_quantised = name == "weight" and isinstance(module, Linear) and module.quantised
-    loaded = quantise(stored.to(device)) if is_quantised else stored.to(device, torch.float32 if trained else dtype)
+    dtype = torch.float32 if trained else _held_as(key, dtype)
+    loaded = quantise(stored.to(device)) if is_quantised else stored.to(device, dtype)
     setattr(module, name, nn.Parameter(loaded, trained))
 
 

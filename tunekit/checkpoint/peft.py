@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tunekit.adapters.lora import AdapterSpec
 from tunekit.adapters.swap import adapter_spec, adapters
-from tunekit.checkpoint.weights import WeightFiles, write_tensors
+from tunekit.checkpoint.weights import WeightFiles, stored_name, write_tensors
 from tunekit.errors import UserError
 from tunekit.models.decoder import Decoder
 from tunekit.text import read_json, write_json
@@ -37,7 +37,7 @@ def write_adapter(model: Decoder, folder: Path, base: str, fetch: Callable[[str]
         "inference_mode": True,
     }
     write_json(folder / CONFIG, config)
-    write_tensors(folder / WEIGHTS, {key: fetch(name) for name, key in file_keys(model).items()})
+    write_tensors(folder / WEIGHTS, {key: fetch(name) for name, key in file_keys(model, stored=True).items()})
     if model.quantised:
         write_json(folder / _NF4, {"format_version": _NF4_VERSION, "type": "nf4"})
 
@@ -84,10 +84,10 @@ def check_adapter(model: Decoder, folder: Path) -> WeightFiles:
     return files
 
 
-def file_keys(model: Decoder) -> dict[str, str]:
-    """For each parameter of the adapter, its name in the file."""
+def file_keys(model: Decoder, *, stored: bool = False) -> dict[str, str]:
+    """For each parameter of the adapter, its name in `WeightFiles`, or as it is `stored`."""
     return {
-        f"{path}.{name}": f"base_model.model.{path}.{_TENSOR_NAMES[name]}"
+        f"{path}.{name}": f"base_model.model.{stored_name(path, model.spec) if stored else path}.{_TENSOR_NAMES[name]}"
         for path, layer in adapters(model).items()
         for name, _ in layer.named_parameters()
         if name in _TENSOR_NAMES

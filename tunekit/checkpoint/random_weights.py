@@ -25,6 +25,8 @@ class RandomWeights(HFCheckpointer):
     def check(self, model: Decoder) -> None:
         if adapters(model):
             raise UserError("An adapter needs trained weights beneath it. Use tunekit.checkpoint.HFCheckpointer.")
+        if model.spec.recurrence:
+            raise UserError("tunekit has no random start for recurrent layers. Use tunekit.checkpoint.HFCheckpointer.")
 
     def _reader(self, model: Decoder, seed: int) -> Fetch:
         self.check(model)

@@ -13,24 +13,41 @@ from torch import Tensor
 from tunekit import world
 from tunekit.checkpoint.pieces import Box, assemble
 from tunekit.errors import UserError
+from tunekit.models.spec import ModelSpec
 from tunekit.text import read_json, write_json
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _STARTS = "tunekit.starts"
 SHARD_BYTES = 500_000_000
+_NESTED = "model.language_model."
+
+
+def stored_name(key: str, spec: ModelSpec) -> str:
+    """A parameter's name in the files of its model."""
+    return _NESTED + key.removeprefix("model.") if spec.nested and key.startswith("model.") else key
+
+
+def own_name(key: str) -> str:
+    """The reverse. It needs no spec, since transformers nests the names of some models that it has not nested."""
+    return key.replace(_NESTED, "model.", 1)
 
 
 class WeightFiles:
-    """Opening reads only the files' headers. A file from `write_pieces` says where its tensors lie in whole ones."""
+    """Opening reads only the files' headers. A file from `write_pieces` says where its tensors lie in whole ones.
+
+    Tensors go by their `own_name`.
+    """
 
     def __init__(self, folder: Path, names: Sequence[str] | None = None) -> None:
         self._files: dict[str, dict[Box, Path]] = {}
+        self._stored: dict[str, str] = {}
         for path in (folder / name for name in names or _listed(folder)):
             with _opened(path) as file:
                 starts = json.loads((file.metadata() or {}).get(_STARTS, "{}"))
                 for key in file.keys():  # noqa: SIM118
-                    shape, known = file.get_slice(key).get_shape(), self._files.setdefault(key, {})
+                    shape, known = file.get_slice(key).get_shape(), self._files.setdefault(own_name(key), {})
+                    self._stored[own_name(key)] = key
                     if known and key not in starts and (other := next(iter(known.values()))) != path:
                         raise UserError(f"{key} is in both {other} and {path}. Keep one set of weights.")
                     known[Box.at(starts[key], shape) if key in starts else Box.whole(shape)] = path
@@ -39,7 +56,7 @@ class WeightFiles:
     def read(self, key: str, box: Box | None = None) -> Tensor:
         def piece(stored: Box) -> Tensor:
             with _opened(self._files[key][stored]) as file:
-                tensor: Tensor = file.get_tensor(key)
+                tensor: Tensor = file.get_tensor(self._stored[key])
             return tensor
 
         return assemble(box or Box.whole(self.shapes[key]), list(self._files[key]), piece)
@@ -49,7 +66,7 @@ class WeightFiles:
         if others:
             return self.read(key, Box((start, 0), (stop, self.shapes[key][1])))
         with _opened(path, backend="mmap") as file:
-            rows: Tensor = file.get_slice(key)[start:stop].clone()
+            rows: Tensor = file.get_slice(self._stored[key])[start:stop].clone()
         return rows
 
 

@@ -19,6 +19,7 @@ from tunekit.export.base import within_range
 from tunekit.generation.loading import Trained
 from tunekit.models.decoder import Decoder
 from tunekit.models.spec import ModelSpec
+from tunekit.modules.delta_rule import Heads
 from tunekit.modules.rope import Rope
 
 Type = gguf.GGMLQuantizationType
@@ -30,26 +31,36 @@ _TYPES = {
 }
 _TORCH = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16, Type.Q8_0: torch.float32}
 _ROPE_FACTORS = "rope_freqs.weight"
+# Qwen's rule, with combining marks counted as letters.
+_QWEN3_5_WORDS = QWEN_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
 # A GGUF file cannot state how text splits into words. It names one of the rules that llama.cpp has built in.
-_SPLITTING = {(LLAMA_WORDS,): "llama-bpe", (QWEN_WORDS,): "qwen2", ("Digits", "ByteLevel"): "smollm"}
+_SPLITTING = {
+    (LLAMA_WORDS,): "llama-bpe",
+    (QWEN_WORDS,): "qwen2",
+    (_QWEN3_5_WORDS,): "qwen35",
+    ("Digits", "ByteLevel"): "smollm",
+}
+_ARCHITECTURES = {"qwen3_5_text": "qwen35"}  # where llama.cpp's name is not the family's
 
 
 def write_gguf(trained: Trained, path: Path, dtype: str) -> None:
     model, (wanted, file_type) = trained.model, _TYPES[dtype]
-    writer = gguf.GGUFWriter(path, model.spec.family)
+    architecture = _ARCHITECTURES.get(model.spec.family, model.spec.family)
+    writer = gguf.GGUFWriter(path, architecture)
     writer.add_name(Path(trained.checkpointer.base).name)
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _describe_model(writer, model.spec)
     _describe_tokenizer(writer, trained.tokenizer, model.spec.vocab_size)
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[model.spec.family.upper()], model.spec.layers)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], model.spec.layers)
     scaled = model.spec.rope and model.spec.rope.scaling
     shapes = merged_shapes(model) | ({_ROPE_FACTORS: (model.spec.head_size // 2,)} if scaled else {})
     types = {key: _type_for(shape, wanted) for key, shape in shapes.items()}
     for key, shape in shapes.items():
-        stored = gguf.quant_shape_to_byte_shape(shape, types[key])
-        name = key if key == _ROPE_FACTORS else names.get_name(key, try_suffixes=(".weight", ".bias"))
+        stored = gguf.quant_shape_to_byte_shape(shape[::2] if len(shape) == 3 else shape, types[key])
+        known = key.replace("dt_bias", "dt_proj.bias")
+        name = key if key == _ROPE_FACTORS else names.get_name(known, try_suffixes=(".weight", ".bias"))
         writer.add_tensor_info(str(name), stored, np.dtype(np.uint8), math.prod(stored), types[key])
     try:
         writer.write_header_to_file()
@@ -78,8 +89,17 @@ def splitting_rule(tokenizer: ChatTokenizer) -> str:
     return _SPLITTING[steps]
 
 
+def attention_interval(spec: ModelSpec) -> int:
+    """llama.cpp takes every nth layer for attention, and the others for recurrent."""
+    found = [index for index in range(spec.layers) if not spec.recurrence or index not in spec.recurrence.layers]
+    every = found[0] + 1 if found else spec.layers + 1
+    if found != list(range(every - 1, spec.layers, every)):
+        raise UserError(f"llama.cpp needs attention in every nth layer, but here it is in {found}. Export as hf.")
+    return every
+
+
 def _type_for(shape: tuple[int, ...], wanted: Any) -> Any:
-    if len(shape) == 1:
+    if len(shape) != 2:  # vectors, and a convolution
         return Type.F32
     return Type.F16 if shape[1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
 
@@ -92,7 +112,19 @@ def _weight(model: Decoder, key: str, dtype: torch.dtype) -> Tensor:
     if spec.family == "llama" and key.split(".")[-2] in ("q_proj", "k_proj"):
         # For this family, llama.cpp rotates neighbouring pairs and not the two halves of a head.
         return weight.unflatten(0, (-1, 2, spec.head_size // 2)).transpose(1, 2).reshape(weight.shape)
-    return weight
+    if spec.recurrence and ".linear_attn." in key:
+        return _recurrent_weight(key.partition(".linear_attn.")[2].partition(".")[0], weight, spec.recurrence.heads)
+    return weight + spec.norm_offset if key.endswith("norm.weight") else weight
+
+
+def _recurrent_weight(name: str, weight: Tensor, heads: Heads) -> Tensor:
+    """llama.cpp wants the first value head of every key head, then the second of every one, and so on."""
+    if name == "norm":
+        return weight
+    weight = -weight.exp() if name == "A_log" else weight
+    axis, start = int(name == "out_proj"), heads.channels[0] * (name in ("in_proj_qkv", "conv1d"))
+    order = torch.arange(start, weight.shape[axis]).view(heads.keys, heads.values // heads.keys, -1).transpose(0, 1)
+    return weight.index_select(axis, torch.cat([torch.arange(start), order.flatten()]))
 
 
 def _describe_model(writer: Any, spec: ModelSpec) -> None:
@@ -105,9 +137,19 @@ def _describe_model(writer: Any, spec: ModelSpec) -> None:
     writer.add_head_count_kv(spec.kv_heads)
     writer.add_key_length(spec.head_size)
     writer.add_value_length(spec.head_size)
-    writer.add_rope_dimension_count(spec.head_size)
+    writer.add_rope_dimension_count(rotated := int(spec.head_size * (spec.rope.share if spec.rope else 0)))
     writer.add_rope_freq_base(spec.rope and spec.rope.base)
     writer.add_layer_norm_rms_eps(spec.norm_eps)
+    if spec.recurrence:
+        heads, pairs = spec.recurrence.heads, rotated // 2
+        writer.add_ssm_conv_kernel(spec.recurrence.window)
+        writer.add_ssm_state_size(heads.key_size)
+        writer.add_ssm_group_count(heads.keys)
+        writer.add_ssm_time_step_rank(heads.values)
+        writer.add_ssm_inner_size(heads.channels[1])
+        writer.add_full_attention_interval(attention_interval(spec))
+        # The frequencies of an image's three axes, which for text all have the same position.
+        writer.add_rope_dimension_sections([(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0])
 
 
 def _describe_tokenizer(writer: Any, tokenizer: ChatTokenizer, size: int) -> None:

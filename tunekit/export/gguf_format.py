@@ -34,8 +34,9 @@ class GGUF(Format):
 
     def check(self, trained: Trained) -> None:
         require_extra("gguf", "gguf")
-        from tunekit.export.gguf_file import splitting_rule
+        from tunekit.export.gguf_file import attention_interval, splitting_rule
 
+        attention_interval(trained.model.spec)
         splitting_rule(trained.tokenizer)
         if self._chosen == "q4_k_m" and not shutil.which(llama_cpp.QUANTIZE):
             raise UserError(f"q4_k_m needs {llama_cpp.QUANTIZE}. Choose q8_0, or {llama_cpp.HOW_TO_INSTALL}")

@@ -45,6 +45,8 @@ class ONNX(Format):
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # both runtimes read it on import
 
     def check(self, trained: Trained) -> None:
+        if trained.model.spec.recurrence:
+            raise UserError("There is no onnx export of Qwen3.5's recurrent layers. Export as hf or gguf.")
         require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
         super().check(trained)
 

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from tunekit.adapters.swap import adapters
-from tunekit.models.decoder import Context, Decoder
+from tunekit.models.decoder import Decoder
+from tunekit.models.mixers import Context
 from tunekit.models.spec import ModelSpec
 from tunekit.modules.linear import Linear
+from tunekit.modules.mixing import Mixing
 from tunekit.terminal import quietly
 
 OPSET = 20
@@ -99,7 +101,7 @@ class _WithCache(nn.Module):
             mixed = (scores.softmax(-1).to(v.dtype) @ present[-1]).reshape(batch, spec.heads, new, spec.head_size)
             return mixed.transpose(1, 2).reshape(-1, spec.heads * spec.head_size)
 
-        context = Context(attend, self.decoder.angles(positions.flatten()), self._dtype, "none")
+        context = Context(Mixing(attend), self.decoder.angles(positions.flatten()), self._dtype, "none")
         x = body.embed_tokens(ids.flatten()).float()
         for layer in body.layers.values():
             x = layer(x, context, None)

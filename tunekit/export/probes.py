@@ -14,7 +14,7 @@ from tunekit.batch import Example, TokenSequence, build_batch
 from tunekit.data.template import Message
 from tunekit.errors import UserError
 from tunekit.generation.loading import Trained
-from tunekit.modules.attention import tree_attention
+from tunekit.modules.mixing import tree_mixing
 from tunekit.terminal import console, warn
 
 TOP = 20  # tokens compared at each position
@@ -112,9 +112,9 @@ def _log_probs(trained: Trained, prompt: list[int], reply: list[int]) -> Tensor:
     backend = replace(trained.backend, compute=torch.float32, flex=False, compile=False, offload=False)
     sequence = TokenSequence(np.array(prompt + reply), np.arange(len(prompt + reply)) >= len(prompt))
     batch = build_batch([Example([sequence])], multiple=backend.multiple)
-    attend = tree_attention(batch.subtree_end, backend)
+    mixing = tree_mixing(batch, backend)
     with adapters_fixed(trained.model.parts):
-        scores: Tensor = trained.model.eval()(batch.to(backend.device), attend, _log_softmax, backend, "none")
+        scores: Tensor = trained.model.eval()(batch.to(backend.device), mixing, _log_softmax, backend, "none")
     return scores.cpu()
 
 

@@ -1,4 +1,4 @@
-"""The keys and values of several sequences that grow by a token at a time."""
+"""The keys, values and recurrent states of several sequences that grow by a token at a time."""
 
 import torch
 import torch.nn.functional as F
@@ -7,12 +7,15 @@ from torch import Tensor
 from tunekit.batch import Batch
 from tunekit.modules.attention import Attend, tree_attention
 from tunekit.modules.backend import Backend
+from tunekit.modules.delta_rule import Heads, advance
+from tunekit.modules.mixing import Mixing
+from tunekit.modules.recurrence import Recur, TreeRecurrence
 from tunekit.modules.scoring import Scoring
 
 _GROWTH = 256  # tokens of room added at a time
 
 
-class KVCache:
+class Cache:
     """The prompts are a prefix tree with one target each. Here they end together, so all grow at one place."""
 
     def __init__(self, prompts: Batch, backend: Backend) -> None:
@@ -24,17 +27,45 @@ class KVCache:
         starts = torch.tensor([self._length - len(path) for path in paths])
         self._starts = starts.to(backend.device) if starts.any() else None
         self._layers: list[Tensor] = []  # each [2, sequences, kv_heads, room, head_size]
+        self._recurrence = TreeRecurrence(prompts, backend, prompts.select.tolist())
+        self._lengths = torch.tensor(list(map(len, paths)), device=backend.device)
+        self._states: list[list[Tensor]] = []  # each recurrent layer's last rows and its state
 
-    def fill(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring | None) -> Tensor:
-        """Attention over the prompts, for each layer in turn."""
+    def fill(self) -> Mixing:
+        """For the prompts, in each layer in turn."""
+        return Mixing(self._attend_prompts, self._recur_prompts)
+
+    def extend(self) -> Mixing:
+        """For one more token of every sequence, in each layer in turn."""
+        return Mixing(self._attend_next(), self._recur_next())
+
+    def _recur_prompts(self, x: Tensor, taps: Tensor, g: Tensor, beta: Tensor, heads: Heads) -> Tensor:
+        output, states = self._recurrence.run(x, taps, g, beta, heads)
+        ago = torch.arange(len(taps) - 1, 0, -1, device=x.device)
+        last_rows = x[self._places[:, -ago.clamp_max(self._length)]] * (ago <= self._lengths[:, None])[..., None]
+        self._states.append([last_rows, torch.cat(states)])
+        return output
+
+    def _recur_next(self) -> Recur:
+        layers = iter(self._states)
+
+        def recur(x: Tensor, taps: Tensor, g: Tensor, beta: Tensor, heads: Heads) -> Tensor:
+            kept = next(layers)
+            window = torch.cat([kept[0], x[:, None]], 1)
+            output, state = advance(window, taps, g[:, None], beta[:, None], kept[1], heads)
+            kept[:] = window[:, 1:], state
+            return output[:, 0]
+
+        return recur
+
+    def _attend_prompts(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring | None) -> Tensor:
         self._layers.append(torch.stack([k, v])[:, self._places].transpose(2, 3))
         return self._tree(q, k, v, scoring)
 
-    def extend(self) -> Attend:
-        """Attention for one more token of every sequence, for each layer in turn."""
+    def _attend_next(self) -> Attend:
         self._length += 1
-        if self._length > self._layers[0].shape[3]:
-            for number, layer in enumerate(self._layers):
+        for number, layer in enumerate(self._layers):
+            if self._length > layer.shape[3]:
                 self._layers[number] = F.pad(layer, (0, 0, 0, _GROWTH)).contiguous()
         layers, length, mask = iter(self._layers), self._length, None
         if self._starts is not None:

@@ -13,7 +13,7 @@ from tunekit.batch import Example, TokenSequence, build_batch
 from tunekit.data.messages import read_turns
 from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.errors import UserError
-from tunekit.generation.cache import KVCache
+from tunekit.generation.cache import Cache
 from tunekit.generation.sampling import Sampling
 from tunekit.models.decoder import Decoder
 from tunekit.modules.backend import Backend
@@ -44,7 +44,9 @@ class Generator:
         # FSDP2 keeps tensors from its first pass, which must not be inference tensors.
         self._steps = (torch.no_grad() if _forward else torch.inference_mode())(self._next_tokens)
         self._model, self._tokenizer, self.system = model, tokenizer, system
-        self._backend = replace(backend, flex=False, compile=False, offload=False)  # a prompt is not worth compiling
+        self._backend = replace(
+            backend, flex=False, compile=False, offload=False, fla=False
+        )  # a prompt is not worth compiling
         self._stops = set(tokenizer.stop_ids)
 
     def generate(
@@ -113,8 +115,8 @@ class Generator:
         # A dummy target after each prompt makes the head run where the next token is predicted.
         sequences = [TokenSequence(np.r_[ids, 0], np.arange(len(ids) + 1) == len(ids)) for ids in prompts]
         batch = build_batch([Example(sequences)], multiple=backend.multiple)
-        cache = KVCache(batch, backend)
-        attend, batch = cache.fill, batch.to(device)
+        cache = Cache(batch, backend)
+        mixing, batch = cache.fill(), batch.to(device)
         rows, positions = (
             torch.arange(len(prompts), device=device),
             torch.tensor(list(map(len, prompts)), device=device),
@@ -122,11 +124,11 @@ class Generator:
         running = set(range(len(prompts)))
         with adapters_fixed(model.parts):
             for count in range(min(sampling.max_new_tokens, max(1, model.spec.context - max(map(len, prompts))))):
-                tokens = sampling.pick(self._forward(batch, attend, _logits, backend, "none"), random)
+                tokens = sampling.pick(self._forward(batch, mixing, _logits, backend, "none"), random)
                 yield (picked := tokens.tolist())
                 if not (running := {row for row in running if picked[row] not in self._stops}):
                     return
-                attend = cache.extend()  # type: ignore[assignment]
+                mixing = cache.extend()
                 batch = replace(
                     batch,
                     tokens=tokens,

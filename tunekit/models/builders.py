@@ -1,7 +1,7 @@
 """The model components that configs name."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 import torch
 from annotated_types import Ge, Gt, Lt
@@ -17,8 +17,19 @@ from tunekit.modules.rope import Rope
 
 _Count = Annotated[int, Gt(0)]
 _Dropout = Annotated[float, Ge(0), Lt(1)]
-AttentionModule = Literal["q_proj", "k_proj", "v_proj", "output_proj", "o_proj"]
-_ATTENTION = {"q_proj": "q_proj", "k_proj": "k_proj", "v_proj": "v_proj", "output_proj": "o_proj", "o_proj": "o_proj"}
+AttentionModule = Literal[
+    "q_proj", "k_proj", "v_proj", "output_proj", "o_proj",
+    "in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj",
+]  # fmt: skip
+# Attention's projections bring those that do their job in a recurrent layer, so that one config suits every model.
+_MEANS = {
+    "q_proj": ("q_proj", "in_proj_qkv", "in_proj_z"),
+    "k_proj": ("k_proj", "in_proj_qkv", "in_proj_a", "in_proj_b"),
+    "v_proj": ("v_proj", "in_proj_qkv"),
+    "o_proj": ("o_proj", "out_proj"),
+    "output_proj": ("o_proj", "out_proj"),
+}
+_NEVER_QUANTISED = "in_proj_a", "in_proj_b"  # they are tiny, and their errors add up over a sequence
 
 
 def full_decoder(source: str | Path) -> Decoder:
@@ -44,17 +55,18 @@ def lora_decoder(
     `output_proj` (or `o_proj`) is attention's output; `apply_lora_to_output` adapts the head. `use_rslora` divides
     alpha by the rank's square root. `quantize_base` holds the layers' frozen weights as NF4, which is QLoRA.
     """
+    model = empty_decoder(source, quantised=quantize_base)
+    known = get_args(AttentionModule) if model.spec.recurrence else _MEANS
     for name in lora_attn_modules:
-        if name not in _ATTENTION:
-            raise UserError(f"lora_attn_modules: no layer is named '{name}'. {suggest(name, _ATTENTION)}")
-    targets = {_ATTENTION[name] for name in lora_attn_modules}
+        if name not in known:
+            raise UserError(f"lora_attn_modules: no layer of this model is named '{name}'. {suggest(name, known)}")
+    targets = {each for name in lora_attn_modules for each in _MEANS.get(name, [name])}
     if apply_lora_to_mlp:
         targets |= {"gate_proj", "up_proj", "down_proj"}
     if apply_lora_to_output:
         targets.add("lm_head")
     if not targets:
         raise UserError("Nothing would be trained. Set model.lora_attn_modules, or model.apply_lora_to_mlp=true.")
-    model = empty_decoder(source, quantised=quantize_base)
     add_adapters(model, targets, AdapterSpec(lora_rank, lora_alpha, lora_dropout, use_dora, use_rslora))
     return model
 
@@ -125,7 +137,7 @@ def new_decoder(
 def empty_decoder(source: str | Path, *, quantised: bool = False) -> Decoder:
     with torch.device("meta"):
         model = Decoder(read_spec(model_folder(source)))
-    for module in model.model.layers.modules():
-        if isinstance(module, Linear):
+    for path, module in model.model.layers.named_modules():
+        if isinstance(module, Linear) and not path.endswith(_NEVER_QUANTISED):
             module.quantised = quantised
     return model

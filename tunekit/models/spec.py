@@ -6,11 +6,19 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tunekit.errors import UserError
+from tunekit.modules.delta_rule import Heads
 from tunekit.modules.rope import Llama3Scaling, Rope
 from tunekit.text import read_json
 
 Norm = Literal["rms", "layer", "low_precision_layer"]
 OWN_FAMILY, _OWN_VERSION = "tunekit", 1
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    layers: frozenset[int]  # that have it in place of attention
+    heads: Heads
+    window: int  # tokens that the convolution spans
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +40,11 @@ class ModelSpec:
     mlp_bias: bool = False
     qk_norm: bool = False
     qk_norm_spans_heads: bool = False
+    gated_attention: bool = False
+    recurrence: Recurrence | None = None
+    nested: bool = False  # in its files, it is the language model of one that also sees images
     norm: Norm = "rms"
+    norm_offset: float = 0  # added to the weights of all norms but the recurrence's
     shared_norm: bool = False  # attention and the MLP have one between them
     parallel: bool = False  # they read the same input, through one norm
     alibi_bias_max: float | None = None
@@ -60,14 +72,32 @@ def _qwen3(config: Mapping[str, Any]) -> dict[str, Any]:
     return {"qkv_bias": bias, "output_bias": bias, "qk_norm": True, "head_size": config.get("head_dim", 128)}
 
 
+def _qwen3_5(config: Mapping[str, Any]) -> dict[str, Any]:
+    count, every = config["num_hidden_layers"], config.get("full_attention_interval", 4)
+    kinds = config.get("layer_types") or [_LAYER_KINDS[(index + 1) % every > 0] for index in range(count)]
+    if len(kinds) != count or not set(kinds) <= set(_LAYER_KINDS):
+        raise KeyError(f"layer_types, with {' or '.join(_LAYER_KINDS)} for each of {count} layers")
+    defaults = {"num_key_heads": 16, "num_value_heads": 32, "key_head_dim": 128, "value_head_dim": 128}
+    recurrence = Recurrence(
+        frozenset(index for index, kind in enumerate(kinds) if kind == "linear_attention"),
+        Heads(*(config.get(f"linear_{key}", default) for key, default in defaults.items())),
+        config.get("linear_conv_kernel_dim", 4),
+    )
+    own = {"head_size": config.get("head_dim", 256), "gated_attention": True, "norm_offset": 1}
+    return _qwen3(config) | own | {"recurrence": recurrence}
+
+
 # model_type: the class that transformers gives it, and the fields that set the family apart
 FAMILIES: dict[str, tuple[str, Callable[[Mapping[str, Any]], dict[str, Any]]]] = {
     "llama": ("LlamaForCausalLM", _llama),
     "qwen2": ("Qwen2ForCausalLM", _qwen2),
     "qwen3": ("Qwen3ForCausalLM", _qwen3),
+    "qwen3_5_text": ("Qwen3_5ForCausalLM", _qwen3_5),
 }
+_NESTING = {"qwen3_5": ("Qwen3_5ForConditionalGeneration", "qwen3_5_text")}  # the class, and its text_config's family
+_LAYER_KINDS = "full_attention", "linear_attention"
 # Settings that would change the result, with the one value that the decoder implements.
-_FIXED = {"hidden_act": "silu", "use_sliding_window": False, "attention_dropout": 0, "partial_rotary_factor": 1}
+_FIXED = {"hidden_act": "silu", "use_sliding_window": False, "attention_dropout": 0, "attn_output_gate": True}
 
 
 def read_spec(folder: Path) -> ModelSpec:
@@ -128,6 +158,17 @@ def _own_spec(config: Mapping[str, Any], path: Path) -> ModelSpec:
 def _spec_of(config: dict[str, Any], path: Path) -> ModelSpec:
     if config.get("model_type") == OWN_FAMILY:
         return _own_spec(config, path)
+    if "moe" in str(config.get("model_type")):
+        raise UserError(
+            f"{path} describes a mixture-of-experts model ({config['model_type']}), which tunekit cannot train. "
+            "Choose a dense one: its name has no count of active parameters, such as A3B."
+        )
+    outer, inner = _NESTING.get(config.get("model_type", ""), ("", ""))
+    if outer and (config.get("architectures") or [outer]) == [outer]:
+        text = {key: config[key] for key in config.keys() & {"quantization_config"}} | config.get("text_config", {})
+        text |= {"model_type": inner, "architectures": None}
+        tied = config.get("tie_word_embeddings", text.get("tie_word_embeddings", False))
+        return replace(_spec_of(text, path), nested=True, tied=tied)
     architecture, family = FAMILIES.get(config.get("model_type", ""), ("", None))
     if family is None or (config.get("architectures") or [architecture]) != [architecture]:
         found = ", ".join(config.get("architectures") or ["a model"])
@@ -138,7 +179,9 @@ def _spec_of(config: dict[str, Any], path: Path) -> ModelSpec:
     if "quantization_config" in config:
         raise UserError(f"{path} describes a quantised model. Train from the model's unquantised release.")
     rope = rope_parameters(config)
-    for key, supported in _FIXED.items():
+    is_hybrid = family is _qwen3_5
+    share = (config | rope).get("partial_rotary_factor") or (0.25 if is_hybrid else 1)
+    for key, supported in (_FIXED if is_hybrid else _FIXED | {"partial_rotary_factor": 1}).items():
         if (value := (config | rope).get(key)) not in (None, supported):
             raise UserError(f"{path} sets {key} to {value!r}, but tunekit supports only {supported!r}.")
     try:
@@ -154,13 +197,13 @@ def _spec_of(config: dict[str, Any], path: Path) -> ModelSpec:
             "head_size": config.get("head_dim") or config["hidden_size"] // heads,
             "mlp_width": config["intermediate_size"],
             "norm_eps": config.get("rms_norm_eps", 1e-6),
-            "rope": _read_rope(rope, path),
+            "rope": replace(_read_rope(rope, path), share=share),
             "tied": config.get("tie_word_embeddings", False),
             "init_std": config.get("initializer_range", 0.02),
         }
+        return ModelSpec(**shared | family(config))
     except KeyError as error:
         raise UserError(f"{path} lacks the key {error}. Restore the model's original config.json.") from error
-    return ModelSpec(**shared | family(config))
 
 
 def rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,12 +1,14 @@
 """Which device, number formats and kernels a run uses."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
 
 import torch
 
 from tunekit.errors import UserError
 from tunekit.plan import DEVICE
+from tunekit.terminal import note
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -19,6 +21,7 @@ class Backend:
     flex: bool = False  # one fused attention kernel, in place of the portable blocks
     compile: bool = False
     offload: bool = False  # kept activations wait in the host's memory
+    fla: bool = False  # flash-linear-attention's kernel for recurrent layers, in place of the portable chunks
 
     @property
     def saved(self) -> torch.dtype:
@@ -66,6 +69,15 @@ def choose_backend(device: str, dtype: str, *, compile: bool = False, offload: b
     )
 
 
+def with_fla(backend: Backend) -> Backend:
+    """For a model with recurrent layers. The library's kernel needs a recent GPU and 16-bit products."""
+    if not _is_ampere_or_later(backend.device) or backend.compute == torch.float32:
+        return backend
+    if not (found := find_spec("fla") is not None):
+        note("The recurrent layers would run faster with flash-linear-attention: pip install 'tunekit[fla]'")
+    return replace(backend, fla=found)
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return next(name for name, each in DTYPES.items() if each == dtype)
 
@@ -91,5 +103,7 @@ def _is_ampere_or_later(device: torch.device) -> bool:
 def _has_fast_bf16(device: torch.device) -> bool:
     """Without hardware for it, a bf16 product runs many times slower than converting to fp32 first."""
     if device.type == "cpu":
-        return torch.cpu._is_avx512_bf16_supported()
+        # Where a virtual machine hides AMX, Intel's other bf16 instructions run at half the speed of fp32.
+        has = torch.cpu.get_capabilities()
+        return bool(has.get("amx_bf16") or (has.get("avx512_bf16") and "Intel" not in has["cpu_name"]))
     return device.type == "mps" or _is_ampere_or_later(device)

@@ -26,13 +26,15 @@ class Llama3Scaling:
 class Rope:
     base: float
     scaling: Llama3Scaling | None = None
+    share: float = 1  # of each head, from its start, that is rotated
 
     def frequencies(self, head_size: int, device: torch.device | None = None) -> Tensor:
-        plain = 1.0 / self.base ** (torch.arange(0, head_size, 2, dtype=torch.float32, device=device) / head_size)
+        size = int(head_size * self.share)
+        plain = 1.0 / self.base ** (torch.arange(0, size, 2, dtype=torch.float32, device=device) / size)
         return self.scaling.apply(plain) if self.scaling else plain
 
     def angles(self, positions: Tensor, head_size: int) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, [T, 1, head_size / 2]. They are fp32, since bf16 cannot tell far positions apart."""
+        """Cosines and sines, [T, 1, frequencies]. They are fp32, since bf16 cannot tell far positions apart."""
         angles = positions[:, None, None].float() * self.frequencies(head_size, positions.device)
         return angles.cos(), angles.sin()
 
@@ -44,9 +46,10 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    first, second = x.chunk(2, dim=-1)
+    half = cos.shape[-1]
+    first, second, *rest = x.chunk(2, -1) if 2 * half == x.shape[-1] else x.tensor_split([half, 2 * half], -1)
     halves = (first * cos).addcmul_(second, sin, value=-direction), (second * cos).addcmul_(first, sin, value=direction)
-    return torch.cat(halves, dim=-1).to(x.dtype)
+    return torch.cat([*halves, *rest], dim=-1).to(x.dtype)
 
 
 class _Rotate(torch.autograd.Function):

@@ -19,9 +19,9 @@ from tunekit.data import Loader
 from tunekit.errors import UserError
 from tunekit.losses import Objective
 from tunekit.models.decoder import Decoder
-from tunekit.modules.attention import Attend, tree_attention
-from tunekit.modules.backend import Backend, absence, choose_backend, dtype_name
+from tunekit.modules.backend import Backend, absence, choose_backend, dtype_name, with_fla
 from tunekit.modules.head import Score
+from tunekit.modules.mixing import Mixing, tree_mixing
 from tunekit.parallel.layouts import Layout, allowed_layouts, check_processes
 from tunekit.parallel.loss_scale import LossScale
 from tunekit.parallel.memory import (
@@ -40,7 +40,7 @@ from tunekit.plan import Plan, Recompute, share_count
 from tunekit.terminal import note, warn
 
 _SAMPLED_STEPS = 4
-Prepared = tuple[Batch, Tensor]  # a micro-batch on the device, and its subtree ends on the CPU
+Prepared = tuple[Batch, Batch]  # a micro-batch on the device, and on the CPU
 
 
 class Engine:
@@ -77,6 +77,8 @@ class Engine:
             note(f"A CPU is too slow in fp16, so the fp16 weights are computed in {dtype_name(self.backend.compute)}.")
         if model.spec.attention_dropout:  # which the fused kernel lacks
             self.backend = replace(self.backend, flex=False)
+        if model.spec.recurrence:
+            self.backend = with_fla(self.backend)
         has_dropout = model.spec.has_dropout or any(layer.spec.dropout for layer in adapters(model).values())
         if self.plan.share_prefixes and has_dropout and any(each.requires_grad for each in model.parameters()):
             note("Prefix sharing is off, because with dropout each sequence draws its own noise.")
@@ -161,7 +163,7 @@ class Engine:
             groups = self._microbatches(examples)
             trim = not torch.is_grad_enabled()  # that matters for the short choices of a question
             batches = (build_batch(group, share_prefixes=share, multiple=multiple, trim=trim) for group in groups)
-            self._ahead = key, [(batch.to(self.backend.device), batch.subtree_end) for batch in batches]
+            self._ahead = key, [(batch.to(self.backend.device), batch) for batch in batches]
         return self._ahead[1]
 
     def run(self, examples: Sequence[Example], objective: Objective, count: float) -> tuple[dict[str, Tensor], int]:
@@ -193,9 +195,9 @@ class Engine:
             self.chosen = chosen
             self.model.train(was_training)
 
-    def infer(self, batch: Batch, attend: Attend, score: Score, backend: Backend, recompute: Recompute) -> Tensor:
+    def infer(self, batch: Batch, mixing: Mixing, score: Score, backend: Backend, recompute: Recompute) -> Tensor:
         """The model's scores, without gradients. Every process of a split model calls this, and gets the leader's."""
-        forward = partial(self.model, batch, attend, score, backend, recompute)
+        forward = partial(self.model, batch, mixing, score, backend, recompute)
         pipeline = self.placement.pipeline
         scores: Tensor = pipeline.relay(forward, len(batch.tokens)) if pipeline else forward()
         if self.chosen.split:
@@ -237,9 +239,9 @@ class Engine:
         divisor = count * self.chosen.tensor / self.chosen.shard / (self.loss_scale.value if self._scales_loss else 1)
 
         def forward(number: int, stream: Tensor | None) -> Tensor:
-            batch, subtree_end = microbatches[number]
-            attend = tree_attention(subtree_end, self.backend)
-            output: Tensor = self.model(batch, attend, objective.score, self.backend, self.chosen.recompute, stream)
+            batch, on_cpu = microbatches[number]
+            mixing = tree_mixing(on_cpu, self.backend)
+            output: Tensor = self.model(batch, mixing, objective.score, self.backend, self.chosen.recompute, stream)
             if self.model.reads("lm_head", self.model.stage):
                 sums = _sums(objective, output, batch)
                 for name, value in sums.items():

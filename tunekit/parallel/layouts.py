@@ -101,6 +101,8 @@ def stages(spec: ModelSpec, count: int) -> list[range]:
 
 def _obstacle(layout: Layout, model: Decoder, elementwise: bool) -> str | None:
     spec = model.spec
+    if layout.tensor > 1 and spec.recurrence:
+        return "plan.tensor cannot split Qwen3.5's recurrent layers. Use plan.shard or plan.pipeline."
     if (most := math.gcd(spec.kv_heads, spec.mlp_width)) % layout.tensor:
         choices = ", ".join(str(each) for each in range(1, most + 1) if most % each == 0)
         return (

@@ -19,6 +19,7 @@ from tunekit.models.decoder import Decoder
 from tunekit.modules.backend import Backend, absence
 from tunekit.modules.linear import Linear
 from tunekit.modules.nf4 import BYTES_PER_WEIGHT
+from tunekit.modules.recurrence import CHUNK
 from tunekit.parallel.layouts import Layout, stages
 from tunekit.parallel.tensor import cut_axis
 from tunekit.plan import Recompute
@@ -103,16 +104,26 @@ def activation_memory(
     mlp, projections = spec.width + 2 * inner, spec.width + 2 * q + 2 * kv
     mlp += spec.width * (spec.norm != "rms") + 2 * spec.width * bool(spec.residual_dropout)
     projections += spec.width * (spec.norm != "rms")  # only RMSNorm's output is computed again
+    projections += 3 * q * spec.gated_attention
+    product: float = (q + kv) * spec.qk_norm
+    recurrent = 0.0  # values for each token, in such a layer's backward pass
+    if spec.recurrence:  # the mean of the two kinds of layer
+        heads, share = spec.recurrence.heads, len(spec.recurrence.layers) / spec.layers
+        qk, v = heads.channels
+        projections += share * (spec.width + qk + 3 * v - projections)
+        # Each chunk keeps a state and its earlier rows, and a sequence's last chunk is half full.
+        product += share * (1.3 * (v * heads.key_size + 3 * (qk + v)) / CHUNK - product)
+        recurrent = 4 * (qk + v)
     kept = {
-        "none": mlp + projections + (q + kv) * spec.qk_norm,
+        "none": mlp + projections + product,
         "product": mlp + projections,
         "attention": mlp + spec.width,
         "layer": spec.width,
     }
     # Dropout keeps its input and its mask, and DoRA its output.
-    adapted = spec.layers * sum(
+    adapted = sum(
         2 * layer.in_features * bool(layer.spec.dropout) + layer.out_features * layer.spec.dora
-        for layer in adapters(model.model.layers["0"]).values()
+        for layer in adapters(model.model.layers).values()
     )
     per_token = layout.pipeline * len(stages(spec, layout.pipeline)[0]) * kept[recompute] + adapted * (
         recompute != "layer"
@@ -122,7 +133,7 @@ def activation_memory(
     saved = per_token * backend.weights.itemsize
     if layout.pipeline > 1:
         saved += min(microbatches, ROUND_PER_STAGE * layout.pipeline) * 2 * 4 * spec.width
-    working = (7 * inner + 8 * spec.width) * backend.compute.itemsize  # one layer's backward pass
+    working = (max(7 * inner, recurrent) + 8 * spec.width) * backend.compute.itemsize  # one layer's backward pass
     head = 3 * min(tokens, backend.head_chunk) * spec.vocab_size * 4
     held = tokens * saved + max(tokens * working, head)
     fragmentation = min(0.2 * held, 0.5e9) if backend.device.type == "cpu" else 0  # measured with glibc

@@ -1,7 +1,9 @@
 """Compares the fast kernels with the portable path on a small batch, before a run relies on them."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,41 +14,56 @@ from tunekit.adapters.swap import adapters
 from tunekit.batch import Example, TokenSequence, build_batch
 from tunekit.errors import UserError
 from tunekit.models.decoder import Decoder
-from tunekit.modules.attention import tree_attention
 from tunekit.modules.backend import Backend
 from tunekit.modules.head import target_log_probs
+from tunekit.modules.mixing import tree_mixing
 from tunekit.parallel.memory import is_out_of_memory
 from tunekit.plan import Recompute
 from tunekit.terminal import warn
 
 # Relative error allowed in scores and gradients. A wrong mask or kernel gives errors near 1.
 _TOLERANCE = {torch.float32: 0.05, torch.bfloat16: 0.3, torch.float16: 0.3}
+# What may be given up, in the order in which each builds on those before it.
+_FAST = {
+    "compute": "16-bit products",
+    "offload": "activation offloading",
+    "flex": "fused attention",
+    "fla": "flash-linear-attention",
+    "compile": "torch.compile",
+}
+_FLAGS = list(_FAST)[1:]
 
 
 def working_backend(model: Decoder, wanted: Backend, recompute: Recompute = "none") -> Backend:
     """`wanted`, less whatever fails or disagrees with plain fp32 products."""
-    portable = replace(wanted, compute=torch.float32, flex=False, compile=False, offload=False)
     if not needs_trial(wanted):
         return wanted
-    expected = None
-    for backend, dropped in _simpler_and_simpler(wanted):
+    backend = _changed(wanted, dict.fromkeys(_FLAGS, False) | {"compute": torch.float32})
+    expected = cache(partial(_probe, model, backend, recompute))
+
+    @cache
+    def fault(tried: Backend) -> str | None:
         try:
-            expected = expected or _probe(model, portable, recompute)
-            pairs = zip(_probe(model, backend, recompute), expected, strict=True)
-            error = max(float(((got - true).norm() / true.norm()).nan_to_num(nan=1.0)) for got, true in pairs)
-            if error <= _TOLERANCE[backend.compute]:
-                return backend
-            reason = f"disagrees with the portable path by {error:.0%}"
+            pairs = zip(expected(), _probe(model, tried, recompute), strict=True)
+            error = max(float(((got - true).norm() / true.norm()).nan_to_num(nan=1.0)) for true, got in pairs)
         except Exception as failure:  # compilers and drivers raise all sorts
             if is_out_of_memory(failure):
-                return backend  # that says nothing against it, and the engine handles it
-            reason = f"failed ({type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]})"
-        warn(f"A trial batch on {backend.device} {reason}. Going on without {dropped}.")
-    return portable
+                return None  # that says nothing against it, and the engine handles it
+            return f"failed ({type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]})"
+        return None if error <= _TOLERANCE[tried.compute] else f"disagrees with the portable path by {error:.0%}"
+
+    if wanted == backend or not fault(wanted):
+        return wanted
+    for field, name in _FAST.items():  # one at a time, so that only the faulty ones are lost
+        if (faster := _changed(backend, {field: getattr(wanted, field)})) != backend and (reason := fault(faster)):
+            warn(f"A trial batch on {backend.device} {reason}. Going on without {name}.")
+        else:
+            backend = faster
+    return backend
 
 
 def needs_trial(backend: Backend) -> bool:
-    return backend.device.type != "cpu" or backend.compile or backend.flex
+    return backend.device.type != "cpu" or backend.compile or backend.flex or backend.fla
 
 
 def agreed(backend: Backend) -> Backend:
@@ -55,22 +72,11 @@ def agreed(backend: Backend) -> Backend:
     if len({one.weights for one in each}) > 1:
         raise UserError("The processes differ in dtype, but they share one model. Set the same dtype on every machine.")
     compute = torch.float32 if any(one.compute != backend.compute for one in each) else backend.compute
-    flags = {name: all(getattr(one, name) for one in each) for name in ("flex", "compile", "offload")}
-    return replace(backend, compute=compute, **flags)  # type: ignore[arg-type]
+    return _changed(backend, {name: all(getattr(one, name) for one in each) for name in _FLAGS} | {"compute": compute})
 
 
-def _simpler_and_simpler(backend: Backend) -> Iterator[tuple[Backend, str]]:
-    """Each backend to try, with what is given up if it fails."""
-    steps = {
-        "torch.compile": {"compile": False},
-        "fused attention": {"flex": False},
-        "activation offloading": {"offload": False},
-        "16-bit products": {"compute": torch.float32},
-    }
-    for name, change in steps.items():
-        if (simpler := replace(backend, **change)) != backend:  # type: ignore[arg-type]
-            yield backend, name
-            backend = simpler
+def _changed(backend: Backend, fields: Mapping[str, Any]) -> Backend:
+    return replace(backend, **fields)
 
 
 def trial_examples(vocab_size: int) -> list[Example]:
@@ -92,9 +98,9 @@ def _probe(model: Decoder, backend: Backend, recompute: Recompute) -> list[Tenso
         model.eval()  # no dropout
         for part, with_gradients in ((examples, bool(watched)), (examples[:1], bool(watched)), (examples[:1], False)):
             batch = build_batch(part, multiple=backend.multiple)
-            attend = tree_attention(batch.subtree_end, backend)
+            mixing = tree_mixing(batch, backend)
             with torch.set_grad_enabled(with_gradients):
-                scores = model(batch.to(backend.device), attend, target_log_probs, backend, recompute)
+                scores = model(batch.to(backend.device), mixing, target_log_probs, backend, recompute)
             results.append(scores.detach())
             if with_gradients:
                 gradients = torch.autograd.grad(scores.sum(), watched)

@@ -28,12 +28,14 @@ def show_summary(report: Report) -> None:
         f"({report.supervised_tokens / report.tokens:.0%})",
         "Steps": f"{report.steps:,} of up to {report.global_batch_size:,} rows",
         "Parameters": f"{report.parameters:,}, of which {report.trainable_parameters:,} are trained",
+        "Adapters": ", ".join(f"{count} {name}" for name, count in report.adapted_modules.items()),
         "Device": f"{report.device}, {report.dtype}{computed}",
         "Plan": " ".join(f"{name}={str(value).lower()}" for name, value in _in_effect(report.plan).items()),
         "Memory": f"about {gigabytes(report.peak_memory_bytes)} at the peak{available}",
     }
     for title, line in lines.items():
-        console.print(Text.assemble((f"{title:<12}", "bold"), line))
+        if line:
+            console.print(Text.assemble((f"{title:<12}", "bold"), line))
 
 
 def _in_effect(plan: dict[str, object]) -> dict[str, object]:

@@ -1,10 +1,12 @@
 """Gathers the facts and the warnings of a described run."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
+from tunekit.adapters.swap import adapters
 from tunekit.data.examples import Examples
 from tunekit.data.findings import FINDINGS, describe
 from tunekit.errors import UserError
@@ -37,6 +39,7 @@ class Report:
     global_batch_size: int
     parameters: int
     trainable_parameters: int
+    adapted_modules: dict[str, int]  # how many of each name
     device: str
     dtype: str
     compute_dtype: str
@@ -91,6 +94,7 @@ def examine(trainer: Trainer, *, download: bool) -> Report:
         global_batch_size=trainer.data.global_batch_size,
         parameters=sum(each.numel() for each in model.parameters()),
         trainable_parameters=sum(each.numel() for each in model.parameters() if each.requires_grad),
+        adapted_modules=dict(Counter(path.rpartition(".")[2] for path in adapters(model))),
         device=str(engine.backend.device),
         dtype=dtype_name(engine.backend.weights),
         compute_dtype=dtype_name(engine.backend.compute),

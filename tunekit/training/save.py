@@ -11,7 +11,7 @@ from tunekit.disk import publishing, remove
 from tunekit.errors import UserError
 from tunekit.models.decoder import Decoder
 from tunekit.parallel.memory import release_freed_memory
-from tunekit.terminal import console, warn
+from tunekit.terminal import console, note, warn
 from tunekit.training.hook import Hook
 from tunekit.training.trainer import Trainer
 
@@ -48,6 +48,11 @@ class Save(Hook):
         if adapters(trainer.model):
             with _writing(root / "adapter", trainer) as folder:
                 trainer.checkpointer.save_adapter(model, folder, fetch)
+            if model.spec.nested:
+                note(
+                    "The adapter has its base's names. For PEFT, load that base with AutoModelForImageTextToText: "
+                    "on AutoModelForCausalLM the adapter would have no effect."
+                )
         if self._adapter_only:
             remove(root / "model")  # that of a shorter run would no longer match the adapter
             return

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
 from tunekit import world
 from tunekit.adapters.swap import adapters
@@ -25,7 +26,7 @@ from tunekit.checkpoint.state import (
     write_optimizer_pieces,
     write_state,
 )
-from tunekit.checkpoint.weights import write_pieces
+from tunekit.checkpoint.weights import stored_name, write_pieces
 from tunekit.disk import publishing, sync
 from tunekit.models.decoder import Decoder
 from tunekit.training.identity import contents
@@ -92,8 +93,13 @@ def _write_pieces(trainer: Trainer, folder: Path, *, weights: bool) -> dict[str,
     try:
         paths = write_optimizer_pieces(folder, states, placement.boxes)
         if names and weights:
-            pieces = {name: trainer.model.get_parameter(name) for name in names if placement.owns(name)}
-            paths.append(write_pieces(folder, pieces, placement.boxes))
+            owned = {stored_name(name, model.spec): name for name in names if placement.owns(name)}
+            pieces: dict[str, Tensor] = {key: trainer.model.get_parameter(name) for key, name in owned.items()}
+            boxes = {key: placement.boxes[name] for key, name in owned.items()}
+            if world.is_leader() and not adapters(model):
+                for key, shape in trainer.checkpointer.unused(model).items():
+                    pieces[key], boxes[key] = trainer.checkpointer.files.read(key), Box.whole(shape)
+            paths.append(write_pieces(folder, pieces, boxes))
         for path in paths:
             sync(path)
         return checksums(paths)

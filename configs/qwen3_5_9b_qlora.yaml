@@ -1,0 +1,46 @@
+# QLoRA (LoRA on 4-bit weights) on Qwen3.5 9B.
+#
+#   tunekit run lora_single_device --config qwen3_5_9b_qlora dataset.data_files=my_chats.jsonl
+#
+# `tunekit cat defaults` lists the other keys.
+
+base_model: Qwen/Qwen3.5-9B  # hub id or folder
+output_dir: ${numbered:runs/qwen3_5_9b_qlora}
+
+model:
+  _component_: tunekit.models.lora_decoder
+  source: ${base_model}
+  lora_attn_modules: [q_proj, v_proj, output_proj]  # and their equals in the recurrent layers
+  apply_lora_to_mlp: true
+  lora_rank: 8
+  lora_alpha: 16
+  lora_dropout: 0.0
+  quantize_base: true
+tokenizer:
+  _component_: tunekit.data.chat_tokenizer
+  source: ${base_model}
+  max_seq_len: null  # the model's own limit
+checkpointer:
+  _component_: tunekit.checkpoint.HFCheckpointer
+  source: ${base_model}
+dataset:
+  _component_: tunekit.data.chat_dataset  # recognises the format and the shape
+  data_files: ${sample:requests.jsonl}
+  train_on_input: false
+
+loss:
+  _component_: tunekit.losses.ChunkedCrossEntropy
+optimizer:
+  _component_: torch.optim.AdamW
+  lr: 3e-4
+  weight_decay: 0.01
+  fused: true
+lr_scheduler:
+  _component_: tunekit.optim.cosine_with_warmup
+  num_warmup_steps: null  # a small share of the run
+
+epochs: 1
+batch_size: 2
+gradient_accumulation_steps: 8
+device: auto
+dtype: bf16
