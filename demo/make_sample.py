@@ -1,4 +1,4 @@
-"""Writes the bundled sample, requests to JSON, and 30 unseen requests to judge a tuned model on.
+"""Writes the bundled samples, requests to JSON and preference pairs, and 30 unseen requests to judge a model on.
 
 The requests are generated from the phrases below, which are model-written.
 """
@@ -7,7 +7,7 @@ import json
 import random
 from pathlib import Path
 
-TRAIN_ROWS, UNSEEN_ROWS = 400, 30
+TRAIN_ROWS, UNSEEN_ROWS, PAIRS = 400, 30, 200
 ROOT = Path(__file__).parent.parent
 
 DEVICES = ["lights", "fan", "heater", "radio", "speaker", "lamp", "television", "kettle"]
@@ -30,7 +30,7 @@ def draw(rng: random.Random) -> tuple[str, str]:
     return request[0].upper() + request[1:], json.dumps(answer)
 
 
-def chats() -> list[dict[str, object]]:
+def chats() -> list[dict[str, list[dict[str, str]]]]:
     """No answer occurs twice, so an unseen request is new in meaning as well as in wording."""
     rng, requests = random.Random(0), {}
     while len(requests) < TRAIN_ROWS + UNSEEN_ROWS:
@@ -43,7 +43,31 @@ def chats() -> list[dict[str, object]]:
     ]
 
 
+def spoil(answer: str, rng: random.Random) -> str:
+    """The answer with one fault, of content or of form."""
+    right = json.loads(answer)
+    faults = [
+        json.dumps(right | {"state": "off" if right["state"] == "on" else "on"}),
+        json.dumps(right | {"room": rng.choice([room for room in ROOMS if room != right["room"]])}),
+        json.dumps(right | {"delay": right["delay"] + rng.randint(1, 30)}),
+        json.dumps({key: value for key, value in right.items() if key != "delay"}),
+        answer.replace('"', "'"),
+        f"Sure! Here is the JSON: {answer}",
+        f"Okay, I will turn the {right['room']} {right['device']} {right['state']}.",
+    ]
+    return rng.choice(faults)
+
+
+def preferences() -> list[dict[str, str]]:
+    rng = random.Random(1)
+    exchanges = [[message["content"] for message in chat["messages"]] for chat in chats()[:PAIRS]]
+    return [{"prompt": request, "chosen": answer, "rejected": spoil(answer, rng)} for request, answer in exchanges]
+
+
 if __name__ == "__main__":
     lines = [json.dumps(chat) + "\n" for chat in chats()]
     (ROOT / "configs" / "samples" / "requests.jsonl").write_text("".join(lines[:TRAIN_ROWS]))
     (ROOT / "demo" / "unseen.jsonl").write_text("".join(lines[TRAIN_ROWS:]))
+    (ROOT / "configs" / "samples" / "preferences.jsonl").write_text(
+        "".join(json.dumps(row) + "\n" for row in preferences())
+    )

@@ -1,33 +1,23 @@
 """The dataset component: rows of any known shape, from any source, tokenised once."""
 
-from functools import partial
-from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Unpack
 
 from annotated_types import Gt
 
-from tunekit.data.columns import Column
+from tunekit.data.columns import Column, Mapped
 from tunekit.data.examples import Examples
+from tunekit.data.location import Location, takes_location
 from tunekit.data.prepare import Preparation, Rules
-from tunekit.data.sources import open_source
 from tunekit.data.tokenised import TokenisedRows
 from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.terminal import note
 
 
+@takes_location
 def chat_dataset(
     tokenizer: ChatTokenizer,
     *,
-    source: str | None = None,
-    data_files: str | Path | list[str] | dict[str, str | list[str]] | None = None,
-    split: str = "train",
-    name: str | None = None,
-    data_dir: str | None = None,
-    revision: str | None = None,
-    field: str | None = None,
-    delimiter: str | None = None,
-    sample_by: Literal["line", "paragraph", "document"] = "line",
-    column_map: dict[Column, str] | None = None,
+    column_map: dict[Column, Mapped] | None = None,
     conversation_column: str | None = None,
     conversation_style: Literal["sharegpt", "openai"] | None = None,
     train_on_input: bool = False,
@@ -37,6 +27,7 @@ def chat_dataset(
     group_column: str | None = None,
     skip_bad_rows: bool = False,
     packed: bool = False,
+    **location: Unpack[Location],
 ) -> Examples:
     """Chats, prompts with replies, or plain text. docs/data.md describes the arguments.
 
@@ -56,17 +47,4 @@ def chat_dataset(
         group_column=group_column,
         skip_bad_rows=skip_bad_rows,
     )
-    files = str(data_files) if isinstance(data_files, Path) else data_files
-    opener = partial(
-        open_source,
-        source,
-        files,
-        split=split,
-        name=name,
-        data_dir=data_dir,
-        revision=revision,
-        field=field,
-        delimiter=delimiter,
-        sample_by=sample_by,
-    )
-    return TokenisedRows(opener, str(files or source), tokenizer, rules, Preparation)
+    return TokenisedRows(location, tokenizer, rules, Preparation)

@@ -12,10 +12,12 @@ from tunekit.errors import UserError, suggest
 Column = Literal[
     "messages", "prompt", "completion", "instruction", "input", "output", "system", "history", "tools", "text"
 ]
+Mapped = str
+ColumnMap = Mapping[Any, Mapped]
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
-def read_columns(row: Mapping[str, Any], column_map: Mapping[Column, str], known: Collection[str]) -> dict[str, Any]:
+def read_columns(row: Mapping[str, Any], column_map: ColumnMap, known: Collection[str]) -> dict[str, Any]:
     """The row's `known` columns. One that the map uses no longer counts under its own name."""
     used: set[str] = set(column_map)
 

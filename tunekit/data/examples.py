@@ -20,7 +20,7 @@ INDEX = np.dtype(
         ("longest", "<i8"),  # sequence
         ("largest_id", "<i8"),
         ("fingerprint", "<u8"),  # hash of the tokens, the mask and the row
-        ("reply_start", "<i8"),  # of the last reply, in the last sequence; 0 if that is unknown
+        ("reply_start", "<i8"),  # where `Examples.asked` cuts; 0 if that is unknown
         ("content", "<u8"),  # hash of the conversation
         ("prompt", "<u8"),  # hash of what precedes the last reply
         ("group", "<u8"),  # hash of the group column; the content's where there is none
@@ -65,6 +65,30 @@ class Examples(Sequence[Example]):
     @abstractmethod
     def example(self, number: int) -> Example: ...
 
+    @property
+    def paired(self) -> bool | None:
+        """Whether each example is a chosen and a rejected sequence. None if only the dataset's author knows."""
+        return False
+
+    def expect(self, *, paired: bool) -> None:
+        """Refuse a dataset of the kind that the loss cannot train on."""
+        if paired and self.paired is False:
+            raise UserError(
+                "This loss compares a chosen with a rejected reply, but the dataset holds no such pairs. Set "
+                "dataset=tunekit.data.preference_dataset, or use a supervised recipe such as lora_single_device."
+            )
+        if self.paired and not paired:
+            raise UserError(
+                "The dataset holds preference pairs, and this loss would train on the rejected replies too. "
+                "Use the recipe dpo, or set dataset=tunekit.data.chat_dataset."
+            )
+
+    def asked(self, number: int) -> tuple[list[int], list[int]]:
+        """An example's prompt and the reply that is wanted: the last of a chat, or the chosen of a pair."""
+        tokens = self[number].sequences[0 if self.paired else -1].tokens.tolist()
+        start = self.entries["reply_start"][number]
+        return tokens[:start], tokens[start:]
+
     def fingerprint(self) -> str:
         """Checkpoints record this, so it must stay the same from release to release."""
         return hashlib.sha256(self.entries["fingerprint"].tobytes()).hexdigest()
@@ -91,6 +115,10 @@ class Listed(Examples):
     def findings(self) -> Findings:
         return Findings(rows_read=len(self))
 
+    @property
+    def paired(self) -> bool | None:
+        return None
+
     def place(self, number: int) -> tuple[str, int]:
         return "the dataset, example", number + 1
 
@@ -112,7 +140,13 @@ class Joined(Examples):
     def __init__(self, parts: Sequence[Examples]) -> None:
         if any(part.all_alike for part in parts):
             raise UserError("Token files cannot be mixed with other datasets. List all the files under one `paths`.")
+        if {True, False} <= {part.paired for part in parts}:
+            raise UserError("Preference pairs cannot be mixed with other datasets. List only one kind.")
         self._parts = parts
+
+    @property
+    def paired(self) -> bool | None:
+        return next((part.paired for part in self._parts if part.paired is not None), None)
 
     @cached_property
     def entries(self) -> np.ndarray:

@@ -7,10 +7,14 @@ sequence of its own, so that it is trained in the context that it has at inferen
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from tunekit.batch import TokenSequence
 from tunekit.data.fitting import fit
 from tunekit.data.shapes import Conversation
 from tunekit.data.template import PROBE, Message
 from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.data.vocabulary import Encoded
 from tunekit.errors import UserError
 
 Span = tuple[int, int]
@@ -25,13 +29,16 @@ class Rendered:
     trained: list[Span] = field(default_factory=list)
     withheld: list[Span] = field(default_factory=list)  # replies that are no targets even when inputs are
     trains_input: bool = False
-    reply_start: int = 0  # of the reply that ends the text
+    reply_start: int = 0  # of the reply that a sample asks for
 
 
 def render_chat(
-    chat: Conversation, tokenizer: ChatTokenizer, *, train_on_input: bool, last_reply_only: bool
+    chat: Conversation, tokenizer: ChatTokenizer, *, train_on_input: bool, last_reply_only: bool, whole: bool = False
 ) -> list[Rendered]:
-    """The chat's sequences, the fullest last; none if it has no reply to train on. It adds to `chat.flags`."""
+    """The chat's sequences, the fullest last; none if it has no reply to train on. It adds to `chat.flags`.
+
+    With `whole` there is just one, in which a reply that the template rewrites is trained as rewritten.
+    """
     replies = [index for index, turn in enumerate(chat.turns) if turn.is_reply]
     first = max(1, 0 if train_on_input else chat.prompt_turns)  # an opening reply has no prompt to follow
     chosen = [index for index in replies if index >= first and chat.turns[index].trained]
@@ -52,13 +59,18 @@ def render_chat(
     for index in reversed(chosen[-1:] if last_reply_only else chosen):
         text, start = writer.through(index)
         home = next((each for each in sequences if each.text.startswith(text)), None)
-        if home is None:
+        if home is None and whole and sequences:
+            home, (start, end) = sequences[0], writer.as_context(index)
+            text = home.text[:end]
+        elif home is None:
             sequences.append(home := Rendered(text, reply_start=start))
         edges = [start, *writer.untrained_edges(index, text), len(text)]
         home.trained += [(begin, end) for begin, end in zip(edges[::2], edges[1::2], strict=True) if begin < end]
         if home is sequences[0]:
             in_fullest[index] = start, len(text)
     fullest = sequences[0]
+    if whole:
+        fullest.reply_start = min(start for start, _ in in_fullest.values())
     if train_on_input:
         fullest.trains_input = True
         fullest.withheld = [
@@ -67,6 +79,21 @@ def render_chat(
     if any(turn.message.get("reasoning_content", "").strip() not in fullest.text for turn in turns):
         chat.flags.add("reasoning_discarded")
     return sequences[::-1]
+
+
+def masked(rendered: Rendered, encoded: Encoded) -> TokenSequence:
+    def touching(start: int, end: int) -> slice:
+        if end >= len(rendered.text):
+            return slice(encoded.token_at(start), None)
+        # The last character may share its token with the next one, or take several tokens.
+        return slice(encoded.token_at(start), max(encoded.token_at(end - 1) + 1, encoded.token_at(end)))
+
+    mask = np.full(len(encoded.ids), rendered.trains_input)
+    for span in rendered.withheld:
+        mask[touching(*span)] = False
+    for span in rendered.trained:
+        mask[touching(*span)] = True
+    return TokenSequence(np.array(encoded.ids, np.int32), mask)
 
 
 @dataclass

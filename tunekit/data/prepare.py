@@ -2,17 +2,17 @@
 
 import json
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from tunekit.batch import Example, TokenSequence
-from tunekit.data.columns import Column, cell
+from tunekit.data.columns import ColumnMap, cell
 from tunekit.data.examples import measure, stable_hash
 from tunekit.data.findings import Findings
-from tunekit.data.masks import Rendered, render_chat
+from tunekit.data.masks import Rendered, masked, render_chat
 from tunekit.data.messages import as_text
 from tunekit.data.shapes import SRC_AND_TGT, Conversation, read_row, set_system
 from tunekit.data.sources import Record
@@ -29,20 +29,27 @@ TEXT_PROMPT_TOKENS = 64  # of a plain text, for the model to continue in a sampl
 class Rules:
     """The settings that decide a row's tokens and mask."""
 
-    column_map: Mapping[Column, str]
-    train_on_input: bool
-    last_reply_only: bool
+    column_map: ColumnMap
+    train_on_input: bool = False
+    last_reply_only: bool = False
     new_system_prompt: str | None
     max_prompt_tokens: int | None
     group_column: str | None
     skip_bad_rows: bool
 
 
-class _Pending(NamedTuple):
+class Pending(NamedTuple):
     record: Record
     conversation: Conversation
     rendered: list[Rendered]
     hashes: tuple[int, int, int]
+    why_empty: str = "no_reply"  # the finding, if nothing is rendered
+
+
+class Tokenised(NamedTuple):
+    sequences: list[TokenSequence]
+    reply_start: int
+    outcome: str | None  # the finding, if the row is cut or dropped
 
 
 class Preparation:
@@ -66,8 +73,10 @@ class Preparation:
     def _note(self, reason: str, record: Record) -> None:
         self._findings.add(reason, record.counted_in, record.number)
 
-    def _render_or_skip(self, record: Record) -> _Pending | None:
+    def _render_or_skip(self, record: Record) -> Pending | None:
         try:
+            if record.problem:
+                raise UserError(record.problem)
             pending = self._render(record)
         except UserError as error:
             message = f"{record.place}: {str(error).rstrip('.')}{'' if str(error).endswith(('?', '!')) else '.'}"
@@ -82,18 +91,35 @@ class Preparation:
         shape = pending.conversation.shape
         self._findings.shapes[shape] = self._findings.shapes.get(shape, 0) + 1
         if not pending.rendered:
-            self._note("no_reply", record)
+            self._note(pending.why_empty, record)
             return None
         return pending
 
-    def _render(self, record: Record) -> _Pending:
-        if record.problem:
-            raise UserError(record.problem)
+    def _render(self, record: Record) -> Pending:
         rules = self._rules
         conversation = read_row(record.row, rules.column_map)
+        texts = self._adjusted(conversation)
+        if conversation.text is not None:
+            rendered = [Rendered(conversation.text)] if conversation.text.strip() else []
+        elif self._is_bare(conversation):
+            rendered = [Rendered(turn.message["content"]) for turn in conversation.turns]
+            conversation.flags |= set() if rendered[1].text.strip() else {"empty_reply"}
+        else:
+            rendered = render_chat(
+                conversation,
+                self._tokenizer,
+                train_on_input=rules.train_on_input,
+                last_reply_only=rules.last_reply_only,
+            )
+        content = stable_hash("\0".join(texts).encode())
+        prompt = stable_hash("\0".join(texts[:-1]).encode()) if len(texts) > 1 else content
+        return Pending(record, conversation, rendered, (content, prompt, self._group(record, content)))
+
+    def _adjusted(self, conversation: Conversation) -> list[str]:
+        """Apply the rules that change a chat. Returns its parts as text to hash, which no length limit affects."""
+        rules = self._rules
         if conversation.text is not None:
             texts = [conversation.text]
-            rendered = [Rendered(conversation.text)] if conversation.text.strip() else []
         else:
             if rules.new_system_prompt is not None:
                 set_system(conversation, rules.new_system_prompt)
@@ -101,80 +127,55 @@ class Preparation:
             texts += [_plain(turn.message) for turn in conversation.turns]
             if rules.max_prompt_tokens:
                 _cut_prompts(conversation, rules.max_prompt_tokens, self._tokenizer)
-            if self._is_bare(conversation):
-                rendered = [Rendered(turn.message["content"]) for turn in conversation.turns]
-                conversation.flags |= set() if rendered[1].text.strip() else {"empty_reply"}
-            else:
-                rendered = render_chat(
-                    conversation,
-                    self._tokenizer,
-                    train_on_input=rules.train_on_input,
-                    last_reply_only=rules.last_reply_only,
-                )
-        whole = "\0".join(texts)
-        if self._tokenizer.special_text.search(whole):
+        if self._tokenizer.special_text.search("\0".join(texts)):
             conversation.flags.add("special_token")
-        content = group = stable_hash(whole.encode())
-        prompt = stable_hash("\0".join(texts[:-1]).encode()) if len(texts) > 1 else content
-        if rules.group_column is not None:
-            value = as_text(cell(record.row, rules.group_column, "dataset.group_column"))
-            group = stable_hash(value.encode()) if value else content
-        return _Pending(record, conversation, rendered, (content, prompt, group))
+        return texts
+
+    def _group(self, record: Record, default: int) -> int:
+        column = self._rules.group_column
+        value = "" if column is None else as_text(cell(record.row, column, "dataset.group_column"))
+        return stable_hash(value.encode()) if value else default
 
     def _is_bare(self, conversation: Conversation) -> bool:
         """A base model learns one src and its tgt as they stand."""
         return conversation.shape == SRC_AND_TGT and len(conversation.turns) == 2 and not self._tokenizer.has_template
 
-    def _tokenise(self, batch: list[_Pending]) -> Iterator[tuple[Example, tuple[int, ...]]]:
+    def _tokenise(self, batch: list[Pending]) -> Iterator[tuple[Example, tuple[int, ...]]]:
         encoded = iter(self._tokenizer.vocabulary.encode([each.text for row in batch for each in row.rendered]))
-        for record, conversation, rendered, hashes in batch:
-            count = len(rendered)
-            if self._is_bare(conversation):
-                # Tokenised apart, since at inference the prompt is tokenised alone.
-                prompt, reply, count = next(encoded).ids, next(encoded).ids, 1
-                tokens = _whole_text(prompt + reply, self._tokenizer).tokens
-                reply_start = len(_opened(prompt, self._tokenizer))
-                sequences = [
-                    TokenSequence(tokens, (np.arange(len(tokens)) >= reply_start) | self._rules.train_on_input)
-                ]
-            elif conversation.text is None:
-                sequences = [_masked(each, last := next(encoded)) for each in rendered]
-                reply_start = last.token_at(rendered[-1].reply_start)
-            else:
-                sequences = [_whole_text(next(encoded).ids, self._tokenizer)]
-                reply_start = min(len(sequences[0]) // 2, TEXT_PROMPT_TOKENS)
-            sequences, outcome = _limited(sequences, self._tokenizer)
+        for pending in batch:
+            record, flags = pending.record, pending.conversation.flags
+            sequences, reply_start, outcome = self._sequences(pending, [next(encoded) for _ in pending.rendered])
             if outcome:  # a row counts as cut only once
-                conversation.flags.discard("cut_prompt")
-            for reason in filter(None, [outcome, *(conversation.flags if sequences else ())]):
+                flags.discard("cut_prompt")
+            for reason in filter(None, [outcome, *(flags if sequences else ())]):
                 self._note(reason, record)
             if sequences:
                 example = Example(sequences, record.row)
                 origin = self._origins.setdefault(record.counted_in, len(self._origins))
-                if outcome == "cut_left" or len(sequences) < count or reply_start >= len(sequences[-1]):
-                    reply_start = 0
-                yield example, (*measure(example), reply_start, *hashes, origin, record.number)
+                yield example, (*measure(example), reply_start, *pending.hashes, origin, record.number)
+
+    def _sequences(self, pending: Pending, encoded: list[Encoded]) -> Tokenised:
+        if self._is_bare(pending.conversation):
+            # Tokenised apart, since at inference the prompt is tokenised alone.
+            prompt, reply = (each.ids for each in encoded)
+            tokens = _whole_text(prompt + reply, self._tokenizer).tokens
+            reply_start = len(_opened(prompt, self._tokenizer))
+            whole = [TokenSequence(tokens, (np.arange(len(tokens)) >= reply_start) | self._rules.train_on_input)]
+        elif pending.conversation.text is None:
+            whole = list(map(masked, pending.rendered, encoded))
+            reply_start = encoded[-1].token_at(pending.rendered[-1].reply_start)
+        else:
+            whole = [_whole_text(encoded[0].ids, self._tokenizer)]
+            reply_start = min(len(whole[0]) // 2, TEXT_PROMPT_TOKENS)
+        kept, outcome = limited(whole, self._tokenizer)
+        is_lost = outcome == "cut_left" or len(kept) < len(whole) or reply_start >= len(kept[-1])
+        return Tokenised(kept, 0 if is_lost else reply_start, outcome)
 
 
 def _plain(message: Message) -> str:
     """A message as text to hash. Call ids are left out: they differ between copies of one chat."""
     calls = [call["function"] for call in message.get("tool_calls", [])]
     return f"{message['role']}:{message.get('reasoning_content', '')}{message['content']}{as_text(calls or None)}"
-
-
-def _masked(rendered: Rendered, encoded: Encoded) -> TokenSequence:
-    def touching(start: int, end: int) -> slice:
-        if end >= len(rendered.text):
-            return slice(encoded.token_at(start), None)
-        # The last character may share its token with the next one, or take several tokens.
-        return slice(encoded.token_at(start), max(encoded.token_at(end - 1) + 1, encoded.token_at(end)))
-
-    mask = np.full(len(encoded.ids), rendered.trains_input)
-    for span in rendered.withheld:
-        mask[touching(*span)] = False
-    for span in rendered.trained:
-        mask[touching(*span)] = True
-    return TokenSequence(np.array(encoded.ids, np.int32), mask)
 
 
 def _whole_text(ids: list[int], tokenizer: ChatTokenizer) -> TokenSequence:
@@ -200,7 +201,7 @@ def _cut_prompts(conversation: Conversation, limit: int, tokenizer: ChatTokenize
                 conversation.flags.add("cut_prompt")
 
 
-def _limited(sequences: list[TokenSequence], tokenizer: ChatTokenizer) -> tuple[list[TokenSequence], str | None]:
+def limited(sequences: list[TokenSequence], tokenizer: ChatTokenizer) -> tuple[list[TokenSequence], str | None]:
     """What is left within the length limit, and the reason if that is not everything."""
     limit = tokenizer.max_seq_len
     if limit is None or max(map(len, sequences)) <= limit:

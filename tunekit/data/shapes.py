@@ -6,19 +6,20 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
-from tunekit.data.columns import Column, read_columns
+from tunekit.data.columns import ColumnMap, read_columns
 from tunekit.data.messages import MAX_TURNS, Turn, as_data, as_text, is_message, read_tools, read_turns, say
 from tunekit.errors import UserError
 
-_CHATS = ("messages", "conversations", "conversation")
+CHATS = ("messages", "conversations", "conversation")
 _PROMPTS = ("instruction", "prompt", "input")
 _REPLIES = ("output", "completion", "response")
 # The columns that make each shape, in the order in which they are tried.
-_SHAPES: list[tuple[str, ...]] = [*product(_CHATS), *product(_PROMPTS, _REPLIES), ("src", "tgt"), ("text",)]
+_SHAPES: list[tuple[str, ...]] = [*product(CHATS), *product(_PROMPTS, _REPLIES), ("src", "tgt"), ("text",)]
+SIDES = ("chosen", "rejected")
 SRC_AND_TGT = "src and tgt"
 _DEFINING = frozenset(name for shape in _SHAPES for name in shape)
 _REPLY_LIKE = frozenset({*_REPLIES, "answer", "label", "summary", "target"})
-_KNOWN = _DEFINING | _REPLY_LIKE | {"system", "history", "tools", "context", "question", "chosen", "rejected"}
+_KNOWN = _DEFINING | _REPLY_LIKE | {"system", "history", "tools", "context", "question", *SIDES}
 _MARKER = re.compile(r"###\s*(System|Human|Assistant):", re.IGNORECASE)
 
 
@@ -34,9 +35,9 @@ class Conversation:
     flags: set[str] = field(default_factory=set)  # keys of findings.FINDINGS
 
 
-def read_row(row: Mapping[str, Any], column_map: Mapping[Column, str]) -> Conversation:
+def read_row(row: Mapping[str, Any], column_map: ColumnMap) -> Conversation:
     columns = read_columns(row, column_map, _KNOWN)
-    if {"chosen", "rejected"} <= columns.keys() and column_map.keys().isdisjoint({"messages", "text", *_REPLIES}):
+    if set(SIDES) <= columns.keys() and column_map.keys().isdisjoint({"messages", "text", *_REPLIES}):
         raise _preference_error(columns)
     if (shape := _choose_shape(columns, column_map)) is None:
         raise _shape_error(row)
@@ -47,13 +48,21 @@ def read_row(row: Mapping[str, Any], column_map: Mapping[Column, str]) -> Conver
     elif shape == ("src", "tgt"):
         conversation = _read_rounds(columns)
     else:
-        conversation = _read_pair(columns, *shape)
-    if conversation.text is None:
-        if len(conversation.turns) > MAX_TURNS:
-            raise UserError(f"the chat has {len(conversation.turns):,} turns and the limit is {MAX_TURNS:,}. Split it.")
-        conversation.tools = read_tools(columns.get("tools"))
-        if system := as_text(columns.get("system")):
-            _add_system(conversation, system)
+        conversation = read_pair(columns, *shape)
+    return completed(conversation, columns) if conversation.text is None else conversation
+
+
+def find_shape(row: Mapping[str, Any]) -> tuple[str, ...] | None:
+    return _choose_shape(read_columns(row, {}, _KNOWN), {})
+
+
+def completed(conversation: Conversation, columns: Mapping[str, Any]) -> Conversation:
+    """The chat, with the row's tools and system prompt."""
+    if len(conversation.turns) > MAX_TURNS:
+        raise UserError(f"the chat has {len(conversation.turns):,} turns and the limit is {MAX_TURNS:,}. Split it.")
+    conversation.tools = read_tools(columns.get("tools"))
+    if system := as_text(columns.get("system")):
+        _add_system(conversation, system)
     return conversation
 
 
@@ -65,7 +74,7 @@ def set_system(conversation: Conversation, prompt: str) -> None:
     conversation.turns = [say("system", prompt), *others] if prompt else others
 
 
-def _choose_shape(columns: Mapping[str, Any], column_map: Mapping[Column, str]) -> tuple[str, ...] | None:
+def _choose_shape(columns: Mapping[str, Any], column_map: ColumnMap) -> tuple[str, ...] | None:
     """The fullest shape that uses what is mapped. Tables give a row every column, empty if it is another shape's."""
     wanted = _DEFINING.intersection(column_map)
     fitting = [
@@ -83,7 +92,7 @@ def _filled(columns: Mapping[str, Any], shape: tuple[str, ...]) -> int:
     return any(filled) + (all(filled) and shape != ("text",))
 
 
-def _read_pair(columns: Mapping[str, Any], question: str, reply: str) -> Conversation:
+def read_pair(columns: Mapping[str, Any], question: str, reply: str) -> Conversation:
     if missing := [name for name in (question, reply) if columns[name] is None]:
         raise UserError(f"'{missing[0]}' is null. Fill it in, or remove the row.")
     prompt = columns[question]
@@ -142,11 +151,12 @@ def _add_system(conversation: Conversation, system: str) -> None:
 
 
 def _preference_error(columns: Mapping[str, Any]) -> UserError:
-    prompt = next((name for name in (*_PROMPTS, "question", *_CHATS) if name in columns), None)
+    prompt = next((name for name in (*_PROMPTS, "question", *CHATS) if name in columns), None)
     whole = "text" if isinstance(columns["chosen"], str) else "messages"
     mapping = f"prompt: {prompt}, completion: chosen" if prompt else f"{whole}: chosen"
     return UserError(
-        "this is a preference row, with 'chosen' and 'rejected', but the recipe is supervised. "
+        "this is a preference row, with 'chosen' and 'rejected', which chat_dataset does not read. "
+        "To train on such pairs, use the recipe dpo with dataset=tunekit.data.preference_dataset. "
         f"To train on the chosen replies alone, set dataset.column_map='{{{mapping}}}'."
     )
 

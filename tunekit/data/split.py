@@ -64,6 +64,10 @@ class Share(Examples):
     def findings(self) -> Findings:
         return self._findings()
 
+    @property
+    def paired(self) -> bool | None:
+        return self.whole.paired
+
     def place(self, number: int) -> tuple[str, int]:
         return self.whole.place(int(self._numbers[number]))
 

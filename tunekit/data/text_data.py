@@ -2,10 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
-from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Unpack
 
 import numpy as np
 from annotated_types import Gt
@@ -14,9 +12,10 @@ from tunekit.batch import Example, TokenSequence
 from tunekit.data.columns import read_columns
 from tunekit.data.examples import Examples, measure, stable_hash
 from tunekit.data.findings import Findings
+from tunekit.data.location import Location, takes_location
 from tunekit.data.messages import as_text
 from tunekit.data.prepare import TEXT_PROMPT_TOKENS
-from tunekit.data.sources import Record, open_source
+from tunekit.data.sources import Record
 from tunekit.data.tokenised import TokenisedRows
 from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.errors import UserError
@@ -24,33 +23,23 @@ from tunekit.errors import UserError
 _BATCH_ROWS = 256
 
 
+@takes_location
 def text_dataset(
     tokenizer: ChatTokenizer,
     *,
-    source: str | None = None,
-    data_files: str | Path | list[str] | dict[str, str | list[str]] | None = None,
-    split: str = "train",
-    name: str | None = None,
-    data_dir: str | None = None,
-    revision: str | None = None,
-    field: str | None = None,
-    delimiter: str | None = None,
-    sample_by: Literal["line", "paragraph", "document"] = "line",
     column_map: dict[Literal["text"], str] | None = None,
     frame: str = "{bos}{text}{eos}",
     separator: str = "",
     join: bool = True,
     block_size: Annotated[int, Gt(1)] = 1024,
     max_blocks: Annotated[int, Gt(0)] | None = None,
+    **location: Unpack[Location],
 ) -> Examples:
     """Each row's text is put into `frame` and followed by `separator`. docs/data.md describes the arguments."""
     if frame.count("{text}") != 1:
         raise UserError(f"dataset.frame is {frame!r}, but it must hold {{text}} once, as in '{{bos}}{{text}}{{eos}}'.")
     rules = _Rules((column_map or {}).get("text", "text"), frame, separator, join, block_size, max_blocks)
-    files = str(data_files) if isinstance(data_files, Path) else data_files
-    options = {"name": name, "data_dir": data_dir, "revision": revision, "field": field, "delimiter": delimiter}
-    opener = partial(open_source, source, files, split=split, sample_by=sample_by, **options)
-    return TokenisedRows(opener, str(files or source), tokenizer, rules, _Blocks)
+    return TokenisedRows(location, tokenizer, rules, _Blocks)
 
 
 @dataclass(frozen=True)

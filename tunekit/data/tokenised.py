@@ -1,6 +1,7 @@
 """A source's rows as examples, tokenised on first use and then read from the cache."""
 
 import hashlib
+import inspect
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from importlib.metadata import version
@@ -13,7 +14,8 @@ from tunekit.batch import Example
 from tunekit.data.cache import TokenCache, cached
 from tunekit.data.examples import Examples
 from tunekit.data.findings import Findings
-from tunekit.data.sources import Source
+from tunekit.data.location import Location
+from tunekit.data.sources import Source, open_source
 from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.errors import UserError
 from tunekit.terminal import error_console
@@ -24,14 +26,19 @@ class TokenisedRows(Examples):
 
     def __init__(
         self,
-        opener: Callable[[], Source],
-        name: str,
+        location: Location,
         tokenizer: ChatTokenizer,
         rules: object,
         preparation: Callable[..., Any],
+        paired: bool = False,
     ) -> None:
-        self._open, self._name, self._tokenizer = opener, name, tokenizer
-        self._rules, self._preparation = rules, preparation
+        inspect.signature(open_source).bind(**location)  # a misspelt argument fails now, and not on first use
+        self._location, self._name = location, str(location.get("data_files") or location.get("source"))
+        self._tokenizer, self._rules, self._preparation, self._paired = tokenizer, rules, preparation, paired
+
+    @property
+    def paired(self) -> bool:
+        return self._paired
 
     @property
     def entries(self) -> np.ndarray:
@@ -50,9 +57,9 @@ class TokenisedRows(Examples):
 
     @cached_property
     def _cache(self) -> TokenCache:
-        source = self._open()
+        source = open_source(**self._location)
         # The name is part of the key because the findings quote it.
-        parts = [source.digest(), self._name, self._tokenizer.digest(), self._rules, version("tunekit")]
+        parts = [source.digest(), self._name, self._tokenizer.digest(), self._rules, self._paired, version("tunekit")]
         return cached(hashlib.sha256(repr(parts).encode()).hexdigest(), partial(self._prepare, source))
 
     def _prepare(self, source: Source, findings: Findings) -> Iterator[tuple[Example, tuple[int, ...]]]:

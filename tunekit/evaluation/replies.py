@@ -24,9 +24,9 @@ class Questions:
         self._expected: list[list[int]] = []
         self._rows: list[Mapping[str, Any]] = []
         for number in self.numbers:
-            tokens, start = examples[number].sequences[-1].tokens.tolist(), entries["reply_start"][number]
-            self.prompts.append(tokens[:start])
-            self._expected.append(tokens[start : len(tokens) - (tokens[-1] in tokenizer.stop_ids)])
+            prompt, reply = examples.asked(number)
+            self.prompts.append(prompt)
+            self._expected.append(reply[: len(reply) - (reply[-1] in tokenizer.stop_ids)])
             self._rows.append(examples[number].row)
 
     def ask(self, generator: Generator, limit: int | None = None) -> list[Reply]:

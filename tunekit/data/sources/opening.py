@@ -19,7 +19,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 def open_source(
     source: str | None = None,
-    data_files: DataFiles | None = None,
+    data_files: DataFiles | Path | None = None,
     *,
     split: str = "train",
     name: str | None = None,
@@ -36,6 +36,7 @@ def open_source(
     if sample_by not in get_args(SampleBy):
         raise UserError(f"dataset.sample_by cannot be '{sample_by}'. {suggest(sample_by, get_args(SampleBy))}")
 
+    data_files = str(data_files) if isinstance(data_files, Path) else data_files
     loader = _LOADERS.get((source or "").lower())
     location = None if loader else source
     if location and _is_hub_id(location):
