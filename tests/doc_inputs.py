@@ -15,6 +15,9 @@ TEXTS = [" ".join(turn["content"] for turn in row["messages"]) for row in CHATS]
 ROW_FILES = {
     "chats.jsonl": CHATS,
     "weighted.jsonl": [row | {"importance": 1 + n % 3} for n, row in enumerate(CHATS)],
+    "preferences.jsonl": [
+        {"prompt": f"Is lamp {n} on?", "chosen": "Yes.", "rejected": "Ask me later."} for n in range(60)
+    ],
     "corpus.jsonl": [{"text": f"{text} " * 20} for text in TEXTS],
     "talk/train.json": [{"src": row["messages"][0]["content"], "tgt": "Yes."} for row in CHATS],
     **{f"tasks/{task}.jsonl": [row] for task, (row, _) in TASK_ROWS.items()},

@@ -80,7 +80,8 @@ def test_the_reference_has_every_component_with_its_arguments(described):
     components = {name.rpartition(".")[2]: value for name, value in names.items()}
     headings = described.keys() - {None, *recipe_keys()}
     assert not headings - components.keys(), "The reference has a heading for what is not public."
-    assert {name: described[name] for name in headings} == {name: defaults_of(components[name]) for name in headings}
+    for name in sorted(headings):
+        assert described[name] == defaults_of(components[name]), name
 
     covered = [*(components[name] for name in headings), *(names[name] for name in python_names())]
     missing = [name for name, value in names.items() if value not in covered]
