@@ -26,8 +26,8 @@ def train(peer: str, job: Job) -> None:
         job.model,
         dtype=torch.bfloat16 if settings["dtype"] == "bf16" else torch.float32,
         attn_implementation=settings["attention"],
-        use_cache=False,
     )
+    model.config.use_cache = False
     targets = ["q_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
     targets += ["in_proj_qkv", "in_proj_z", "out_proj"]  # of Qwen3.5's recurrent layers
     lora = LoraConfig(r=RANK, lora_alpha=ALPHA, lora_dropout=0.0, target_modules=targets, task_type="CAUSAL_LM")

@@ -9,7 +9,8 @@ from functools import partial
 from tunekit import Config, Plan, Trainer, instantiate
 from tunekit.data import Loader, hold_out
 from tunekit.export import Export
-from tunekit.parallel import Engine
+from tunekit.losses import Objective
+from tunekit.parallel import Engine, Reference
 from tunekit.preflight import Preflight
 from tunekit.report import Report
 from tunekit.training import Checkpoint, Evaluate, Log, PeakMemory, Progress, RunFolder, Save, Speed, Validate
@@ -21,17 +22,18 @@ SAVING = "save_every_n_steps", "save_every_n_minutes", "keep_last_n_checkpoints"
 UNSHARDED = "save_unsharded_every_n_steps", "keep_last_n_unsharded"
 
 
-def build(cfg: Config) -> Trainer:
+def build(cfg: Config, *, objective: Objective | None = None, reference: Reference | None = None) -> Trainer:
+    """The recipes dpo and distill pass their own loss, and a frozen model that it compares with."""
     tokenizer = instantiate(cfg.tokenizer, start_date=cfg.start_date)
     dataset, dataset_val = instantiate(cfg.dataset, tokenizer), instantiate(cfg.dataset_val, tokenizer)
     train, validation = hold_out(dataset, cfg.val_fraction, dataset_val)
     return Trainer(
-        engine=Engine(instantiate(cfg.model), Plan(**cfg.plan), **cfg.pick(*ENGINE)),
+        engine=Engine(instantiate(cfg.model), Plan(**cfg.plan), reference=reference, **cfg.pick(*ENGINE)),
         checkpointer=instantiate(cfg.checkpointer),
         tokenizer=tokenizer,
         data=Loader(train, **cfg.pick(*ORDER)),
         validation=validation,
-        objective=instantiate(cfg.loss),
+        objective=objective or instantiate(cfg.loss),
         optimizer=partial(instantiate, cfg.optimizer),  # parameters exist only after loading
         schedule=partial(instantiate, cfg.lr_scheduler),
         folder=RunFolder(

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 # Steps of five, five and one row: in the last, a process has nothing to do.
 ROWS = [chat("Tell me " + "more " * (n * 7 % 23), "It is " + "so " * (n * 5 % 31)) for n in range(11)]
+PAIRS = [{"chosen": row["messages"], "rejected": chat(row["messages"][0]["content"], "No")["messages"]} for row in ROWS]
 MISHAPS = """
 import os, psutil, signal, time
 from pathlib import Path
@@ -50,6 +51,7 @@ with among_others():
         world.gathered(None)
 """
 DORA = "model.use_dora=true", "model.apply_lora_to_output=true"
+FULL = "~model", "model={_component_: tunekit.models.full_decoder, source: '${base_model}'}"
 # A family, the recipe and what is trained. Between them: tied and untied heads, every bias, and q/k norm.
 KINDS = {
     "lora": ("qwen2", "lora", "plan.recompute=layer"),
@@ -61,6 +63,15 @@ KINDS = {
     "biased_full": ("llama2", "full"),
     "hybrid": ("qwen3_5", "lora", "model.use_dora=true"),
     "hybrid_full": ("qwen3_5", "full", "plan.recompute=product"),
+    "dpo": ("qwen2", "dpo", "model.use_dora=true"),
+    "full_dpo": ("qwen3", "dpo", *FULL),
+    "distill": ("qwen3", "distill"),
+}
+CONFIGS = {
+    "lora": "qwen2_5_3b_lora",
+    "full": "qwen2_5_0_5b_full",
+    "dpo": "qwen2_5_3b_dpo",
+    "distill": "qwen2_5_0_5b_distill",
 }
 ON_TWO = {
     "stage1": "shard=2 shard_stage=1",
@@ -81,9 +92,14 @@ ON_FOUR = {
 
 def arguments(model, *overrides, kind="lora"):
     write_module("mishaps", MISHAPS)
-    data = [f"dataset.data_files={write_rows(ROWS)}", "global_batch_size=5", "max_steps=4", "optimizer.lr=0.003"]
-    config = "qwen2_5_3b_lora" if kind == "lora" else "qwen2_5_0_5b_full"
-    return [f"{kind}_distributed", "--config", config, *job(model, *data, *overrides)[3:]]
+    data = [
+        f"dataset.data_files={write_rows(PAIRS, 'pairs.jsonl') if kind == 'dpo' else write_rows(ROWS)}",
+        "global_batch_size=5",
+        "max_steps=4",
+        "optimizer.lr=0.003",
+    ]
+    recipe = f"{kind}_distributed" if kind in ("lora", "full") else kind
+    return [recipe, "--config", CONFIGS[kind], *job(model, *data, *overrides)[3:]]
 
 
 def on_two(*args):
@@ -104,8 +120,11 @@ def assert_same_run(folder, expected, tolerance=1e-4):
 def command(model_of, kind, plan="", *overrides):
     """Three held-out rows, and micro-batches so small that the shares have different numbers of them."""
     family, recipe, *changes = KINDS[kind]
-    held_out = write_rows(ROWS[:3], "held_out.jsonl")
-    changes += [f"dataset_val={{_component_: tunekit.data.chat_dataset, data_files: {held_out}}}", "clip_grad_norm=0.5"]
+    rows, dataset = (PAIRS, "preference_dataset") if recipe == "dpo" else (ROWS, "chat_dataset")
+    held_out = write_rows(rows[:3], "held_out_pairs.jsonl" if recipe == "dpo" else "held_out.jsonl")
+    if recipe == "distill":
+        changes.append(f"teacher={model_of('qwen3_wide')}")
+    changes += [f"dataset_val={{_component_: tunekit.data.{dataset}, data_files: {held_out}}}", "clip_grad_norm=0.5"]
     changes += [f"plan.{each}" for each in ("microbatch_tokens=160", *(ON_TWO | ON_FOUR).get(plan, plan).split())]
     return arguments(model_of(family), *changes, f"output_dir={kind}-{plan}", *overrides, kind=recipe)
 

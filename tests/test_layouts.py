@@ -23,7 +23,7 @@ CASES = {
         *product(["stage1", "stage2", "offload"], ["lora", "tied_full"]),
         *product(["stage3", "pipeline"], sorted(KINDS.keys() - {"biased_full"})),
         *product(["tensor"], sorted(KINDS.keys() - {"qlora", "hybrid", "hybrid_full"})),
-        ("stage1", "qlora"),
+        *product(["stage1"], ["qlora", "dpo", "distill"]),
     ],
     4: [(plan, kind) for plan in ON_FOUR for kind in ("dora", "lora", "tied_full")],
 }

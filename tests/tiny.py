@@ -38,6 +38,7 @@ CONFIGS = {
     "llama3": ("Llama", {"tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE}),
     "qwen2": ("Qwen2", {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
     "qwen3": ("Qwen3", {"head_dim": 32, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
+    "qwen3_wide": ("Qwen3", {"hidden_size": 96, "num_hidden_layers": 3, "head_dim": 16, "vocab_size": 700}),
     "qwen3_5": ("Qwen3_5Text", HYBRID | {"tie_word_embeddings": True}),
     "qwen3_5_text": ("Qwen3_5Text", HYBRID | {"layer_types": ["full_attention", "linear_attention"] * 2}),
 }
@@ -75,7 +76,9 @@ def write_tokenizer(family, folder):
         plain = ["<tool_call>", "</tool_call>", *(["<think>", "</think>"] if family != "qwen2" else [])]
         tokenizer.add_tokens([AddedToken(text, normalized=False) for text in plain])
         config = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
-        config["chat_template"] = template({"qwen2": "qwen2_5", "qwen3": "qwen3"}.get(family, "qwen3_5_think"))
+        config["chat_template"] = template(
+            "qwen3_5_think" if "3_5" in family else "qwen2_5" if family == "qwen2" else "qwen3"
+        )
     elif family == "llama3":
         names = ["begin_of_text", "end_of_text", "start_header_id", "end_header_id", "eom_id", "eot_id"]
         tokenizer.add_special_tokens([f"<|{name}|>" for name in names])

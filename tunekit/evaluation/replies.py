@@ -12,6 +12,12 @@ from tunekit.generation import Sampling
 from tunekit.generation.generator import Generator, Reply
 
 
+def asked(examples: Examples, number: int, tokenizer: ChatTokenizer) -> tuple[list[int], list[int]]:
+    """A row's prompt, and its reply without the stop token."""
+    prompt, reply = examples.asked(number)
+    return prompt, reply[:-1] if reply and reply[-1] in tokenizer.stop_ids else reply
+
+
 class Questions:
     """Up to `count` examples, the same in every run, each cut before its last reply."""
 
@@ -24,9 +30,9 @@ class Questions:
         self._expected: list[list[int]] = []
         self._rows: list[Mapping[str, Any]] = []
         for number in self.numbers:
-            prompt, reply = examples.asked(number)
+            prompt, reply = asked(examples, number, tokenizer)
             self.prompts.append(prompt)
-            self._expected.append(reply[: len(reply) - (reply[-1] in tokenizer.stop_ids)])
+            self._expected.append(reply)
             self._rows.append(examples[number].row)
 
     def ask(self, generator: Generator, limit: int | None = None) -> list[Reply]:

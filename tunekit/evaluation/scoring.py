@@ -49,7 +49,11 @@ class _Recorder(Objective):
 
     def __init__(self, objective: Objective) -> None:
         self._objective, self.score = objective, objective.score
+        self.reference = objective.reference
         self.sums: dict[Example, Tensor] = {}
+
+    def compare(self, logits: Tensor, targets: Tensor, teacher_logits: Tensor) -> tuple[Tensor, ...]:
+        return self._objective.compare(logits, targets, teacher_logits)
 
     def loss(self, scores: Tensor, batch: Batch) -> Tensor | Mapping[str, Tensor]:
         parts = iter(scores.split([int(each.mask.sum()) for example in batch.examples for each in example.sequences]))

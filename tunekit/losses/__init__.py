@@ -1,5 +1,19 @@
 """Objectives: what a config's `loss` names."""
 
+from tunekit.losses.distillation import Distillation, ForwardKL, ReverseKL, SymmetricKL
 from tunekit.losses.objective import ChunkedCrossEntropy, Objective
+from tunekit.losses.preference import DPO, IPO, ORPO, RSO, SimPO
 
-__all__ = ["ChunkedCrossEntropy", "Objective"]
+__all__ = [
+    "DPO",
+    "IPO",
+    "ORPO",
+    "RSO",
+    "ChunkedCrossEntropy",
+    "Distillation",
+    "ForwardKL",
+    "Objective",
+    "ReverseKL",
+    "SimPO",
+    "SymmetricKL",
+]

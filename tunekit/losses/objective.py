@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 from torch import Tensor
 
@@ -15,6 +16,11 @@ class Objective(ABC):
     So the gradient does not depend on how the step is cut into micro-batches.
     """
 
+    paired = False  # each example is a chosen and a rejected sequence
+    # What it needs of a frozen model. With "scores", `loss` gets [S, 2]: both models' log-probabilities of the targets.
+    # With "logits", `compare` takes the place of `score`.
+    reference: Literal["scores", "logits"] | None = None
+
     def count(self, examples: Sequence[Example]) -> float:
         """What the summed loss is divided by: here, the number of targets."""
         return sum(example.target_count for example in examples)
@@ -22,6 +28,9 @@ class Objective(ABC):
     # Reduces a chunk of fp32 logits [n, vocabulary] and their targets [n] to scores [n] or [n, k]. Override it with a
     # method. A row's scores may depend only on that row, and on no trained parameter other than the model's.
     score = staticmethod(target_log_probs)
+
+    def compare(self, logits: Tensor, targets: Tensor, teacher_logits: Tensor) -> tuple[Tensor, ...]:
+        raise NotImplementedError
 
     @abstractmethod
     def loss(self, scores: Tensor, batch: Batch) -> Tensor | Mapping[str, Tensor]:

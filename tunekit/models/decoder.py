@@ -97,12 +97,15 @@ class Decoder(nn.Module):
         self,
         batch: Batch,
         mixing: Mixing,
-        score: Score,
+        score: Score | None,
         backend: Backend,
         recompute: Recompute,
         x: Tensor | None = None,
     ) -> Tensor:
-        """The scores of the batch's targets. Between two stages, the residual stream `x` is returned and given."""
+        """The scores of the batch's targets. Between two stages, the residual stream `x` is returned and given.
+
+        Without `score`, it returns the rows that the head would get.
+        """
         angles, scoring = self.angles(batch.positions), self._scoring(batch.positions)
         context = Context(mixing, angles, backend.compute, recompute, backend.compile, self.peers, scoring)
         if (stream := x) is None:
@@ -113,8 +116,11 @@ class Decoder(nn.Module):
                 stream = self.model.layers[str(index)](stream, context, batch.head_select if index == last else None)
         if last not in self.stage:
             return stream
+        hidden: Tensor = self.model.norm(stream, backend.compute)
+        if score is None:
+            return hidden
         head = partial(score_in_chunks, self.lm_head, score=score, backend=backend)
-        scores = self.peers.by_rows(head, self.model.norm(stream, backend.compute), batch.head_targets)
+        scores = self.peers.by_rows(head, hidden, batch.head_targets)
         return rows(scores, batch.head_index)
 
     def angles(self, positions: Tensor) -> tuple[Tensor, Tensor] | None:

@@ -22,6 +22,7 @@ class Backend:
     compile: bool = False
     offload: bool = False  # kept activations wait in the host's memory
     fla: bool = False  # flash-linear-attention's kernel for recurrent layers, in place of the portable chunks
+    two_heads: bool = False  # a teacher's logits exist beside the model's
 
     @property
     def saved(self) -> torch.dtype:
@@ -42,7 +43,7 @@ class Backend:
     @property
     def head_chunk(self) -> int:
         """The whole rows of logits that exist at a time, for a scoring function that needs them."""
-        return 1024 if self.device.type == "cuda" else 128
+        return (256 if self.two_heads else 1024) if self.device.type == "cuda" else 128
 
     @property
     def head_tile(self) -> int:

@@ -12,7 +12,8 @@ from tunekit.modules.backend import Backend
 from tunekit.modules.linear import Linear, blocks
 
 # Takes logits [n, vocabulary] and target ids [n]. Returns [n] or [n, k]; each row depends on its own logits alone.
-Score = Callable[[Tensor, Tensor], Tensor]
+# It may return the k columns as a tuple, whose last ones may be detached: those cost no backward pass.
+Score = Callable[[Tensor, Tensor], Tensor | tuple[Tensor, ...]]
 
 
 def target_log_probs(logits: Tensor, targets: Tensor) -> Tensor:
@@ -21,7 +22,7 @@ def target_log_probs(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def score_in_chunks(head: Linear, hidden: Tensor, targets: Tensor, score: Score, backend: Backend) -> Tensor:
-    def run(rows: Tensor, row_targets: Tensor) -> Tensor:
+    def run(rows: Tensor, row_targets: Tensor) -> Tensor | tuple[Tensor, ...]:
         return score(head(rows).float(), row_targets)
 
     frozen = not any(parameter.requires_grad for parameter in head.parameters())
@@ -33,8 +34,12 @@ def score_in_chunks(head: Linear, hidden: Tensor, targets: Tensor, score: Score,
         if frozen and rows.requires_grad:
             parts.append(_FrozenHead.apply(rows, row_targets, run))
         else:
-            parts.append(checkpoint(run, rows, row_targets, use_reentrant=False))
+            parts.append(_joined(checkpoint(run, rows, row_targets, use_reentrant=False)))
     return torch.cat(parts)
+
+
+def _joined(scores: Tensor | tuple[Tensor, ...]) -> Tensor:
+    return torch.stack(scores, 1) if isinstance(scores, tuple) else scores
 
 
 class _StreamedLogProbs(torch.autograd.Function):
@@ -76,15 +81,16 @@ class _FrozenHead(torch.autograd.Function):
         with torch.enable_grad():
             hidden = hidden.detach().requires_grad_()
             scores = run(hidden, targets)
-            columns = [scores] if scores.ndim == 1 else scores.flatten(1).unbind(1)
+            columns = scores if isinstance(scores, tuple) else scores.reshape(len(hidden), -1).unbind(1)
+            last = max(number for number, column in enumerate(columns) if column.requires_grad)
             slopes = [
-                torch.autograd.grad(column.sum(), hidden, retain_graph=column is not columns[-1])[0]
-                for column in columns
+                torch.autograd.grad(column.sum(), hidden, retain_graph=number < last)[0]
+                for number, column in enumerate(columns[: last + 1])
             ]
         ctx.save_for_backward(torch.stack(slopes, 1))
-        return scores.detach()
+        return _joined(scores).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (slopes,) = ctx.saved_tensors
-        return (grad.reshape(len(grad), -1, 1) * slopes).sum(1), None, None
+        return (grad.reshape(len(grad), -1, 1)[:, : slopes.shape[1]] * slopes).sum(1), None, None

@@ -1,8 +1,7 @@
 """Runs this process's share of a step forward and backward, and sums the result with the other processes'."""
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tunekit import world
-from tunekit.adapters.swap import adapters, adapters_fixed
+from tunekit.adapters.swap import adapters, adapters_fixed, adapters_off
 from tunekit.batch import Batch, Example, build_batch, tree_size
 from tunekit.checkpoint import HFCheckpointer
 from tunekit.data import Loader
@@ -23,6 +22,7 @@ from tunekit.modules.backend import Backend, absence, choose_backend, dtype_name
 from tunekit.modules.head import Score
 from tunekit.modules.mixing import Mixing, tree_mixing
 from tunekit.parallel.layouts import Layout, allowed_layouts, check_processes
+from tunekit.parallel.loading import load_placed
 from tunekit.parallel.loss_scale import LossScale
 from tunekit.parallel.memory import (
     ADAM_STATE,
@@ -34,8 +34,8 @@ from tunekit.parallel.memory import (
 from tunekit.parallel.microbatches import cut, cut_in_step
 from tunekit.parallel.placement import Placement
 from tunekit.parallel.planning import Chosen, choose_plan
+from tunekit.parallel.reference import Reference, frozen_pass, starting_model
 from tunekit.parallel.replicas import connect, deal, on_own_device
-from tunekit.parallel.startup import agreed, needs_trial, working_backend
 from tunekit.plan import Plan, Recompute, share_count
 from tunekit.terminal import note, warn
 
@@ -44,7 +44,10 @@ Prepared = tuple[Batch, Batch]  # a micro-batch on the device, and on the CPU
 
 
 class Engine:
-    """`enable_activation_checkpointing` sets the plan's `recompute` where that is left open."""
+    """`enable_activation_checkpointing` sets the plan's `recompute` where that is left open.
+
+    `reference` is the model that the objective compares with, if that is not the one that the run starts from.
+    """
 
     chosen: Chosen
 
@@ -53,13 +56,14 @@ class Engine:
         model: Decoder,
         plan: Plan | None = None,
         *,
+        reference: Reference | None = None,
         device: str = "auto",
         dtype: str = "bf16",
         compile: bool = False,
         enable_activation_checkpointing: bool | None = None,
         enable_activation_offloading: bool = False,
     ) -> None:
-        self.model = model
+        self.model, self.reference = model, reference
         self._ahead: tuple[tuple[object, ...], list[Prepared]] | None = None
         self.backend = on_own_device(
             choose_backend(device, dtype, compile=compile, offload=enable_activation_offloading)
@@ -84,6 +88,17 @@ class Engine:
             note("Prefix sharing is off, because with dropout each sequence draws its own noise.")
             self.plan = replace(self.plan, share_prefixes=False)
 
+    def serve(self, objective: Objective, checkpointer: HFCheckpointer) -> None:
+        """Provide for what the run's objective needs. Call this before `choose_plan`."""
+        name = type(objective).__name__
+        if self.reference and not objective.reference:
+            raise UserError(f"{name} compares with no other model. Remove ref_checkpointer, or choose DPO or IPO.")
+        if objective.reference == "logits" and not self.reference:
+            raise UserError(f"{name} needs a teacher. Use the recipe distill.")
+        if objective.reference and not self.reference:
+            self.reference = starting_model(self.model, checkpointer)
+        self.backend = replace(self.backend, two_heads=objective.reference == "logits")
+
     def choose_plan(
         self,
         data: Loader,
@@ -97,8 +112,9 @@ class Engine:
         An `earlier` choice stands if its layout is still allowed. Every process must call this.
         """
         plan, device = self.plan, self.backend.device
+        frozen = [self.reference.model] if self.reference else []
         layouts = allowed_layouts(
-            plan, self.model, world.size(), elementwise=elementwise, may_offload=device.type == "cuda"
+            plan, self.model, world.size(), elementwise=elementwise, may_offload=device.type == "cuda", frozen=frozen
         )
         if earlier and Layout.of(earlier) in layouts:
             plan, layouts = replace(plan, **earlier), [Layout.of(earlier)]
@@ -110,7 +126,7 @@ class Engine:
         shares = [share for step in dealt for share in step if share]
         free = world.gathered(self.available_memory or available_memory(device))
         available = min(filter(None, free), default=None)
-        chosen = choose_plan(plan, layouts, self.model, self.backend, shares, longest, state_bytes, available)
+        chosen = choose_plan(plan, layouts, self.model, self.backend, shares, longest, state_bytes, available, frozen)
         self.chosen = world.gathered(chosen)[0]
 
     def check_devices(self) -> None:
@@ -127,30 +143,9 @@ class Engine:
 
     def load(self, checkpointer: HFCheckpointer, seed: int) -> None:
         """Move this process's part of the model from the meta device to the real one."""
-        if self.backend.device.type == "cuda":
-            torch.cuda.set_device(self.backend.device.index or 0)
-        load = partial(checkpointer.load, device=self.backend.device, dtype=self.backend.weights, seed=seed)
-        try:
-            if self.chosen.split and needs_trial(self.backend):  # on two whole layers, so that a failure blocks no one
-                sample = copy.deepcopy(self.model)
-                sample.stage = sorted({0, sample.spec.layers - 1})
-                load(sample, fingerprint=False)
-                self.backend = working_backend(sample, self.backend, self.chosen.recompute)
-                del sample
-            if self.chosen.split:
-                self.backend = agreed(self.backend)
-            self.placement = Placement(self.model, self.chosen, self.backend)
-            load(self.model, place=self.placement.place)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            fix = "Use" if self.model.quantised else "Train LoRA with model.quantize_base=true, or use"
-            raise UserError(
-                f"The weights alone do not fit on {self.backend.device}. {fix} more devices or a smaller model."
-            ) from error
-        self.placement.survey()
-        if not self.chosen.split:
-            self.backend = working_backend(self.model, self.backend, self.chosen.recompute)
+        self.placement, self.backend = load_placed(self.model, checkpointer, self.chosen, self.backend, seed)
+        if self.reference:
+            self.reference.load(self.chosen, self.backend)
         if self.backend.device.type == "cpu":
             release_freed_memory()
             reuse_freed_memory()
@@ -238,12 +233,13 @@ class Engine:
         # FSDP2 averages the shards' gradients, and each tensor peer takes an equal part of the loss.
         divisor = count * self.chosen.tensor / self.chosen.shard / (self.loss_scale.value if self._scales_loss else 1)
 
+        ahead: dict[int, Tensor | None] = {}
+
         def forward(number: int, stream: Tensor | None) -> Tensor:
-            batch, on_cpu = microbatches[number]
-            mixing = tree_mixing(on_cpu, self.backend)
-            output: Tensor = self.model(batch, mixing, objective.score, self.backend, self.chosen.recompute, stream)
+            frozen = ahead.pop(number) if ahead else self._frozen_pass(objective, *microbatches[number])
+            output = self._scores(objective, *microbatches[number], frozen, stream)
             if self.model.reads("lm_head", self.model.stage):
-                sums = _sums(objective, output, batch)
+                sums = _sums(objective, output, microbatches[number][0])
                 for name, value in sums.items():
                     totals[name] = totals.get(name, 0) + torch.as_tensor(value).detach() / count
                 output = sums["loss"] / divisor
@@ -253,8 +249,10 @@ class Engine:
 
         if trains:
             self.model.zero_grad()
-        with placement.computing(), adapters_fixed(self.model.parts):
-            if placement.pipeline:
+        other = self.reference.computing() if self.reference and objective.reference else nullcontext()
+        with placement.computing(), adapters_fixed(self.model.parts), other:
+            if placement.pipeline:  # whose schedule leaves no room for other messages
+                ahead |= {number: self._frozen_pass(objective, *each) for number, each in enumerate(microbatches)}
                 placement.pipeline.run(forward, [len(batch.tokens) for batch, _ in microbatches])
                 return totals
             for number in range(len(microbatches)):
@@ -263,6 +261,24 @@ class Engine:
                     loss.backward()
                 del loss  # and its graph, before the next one is built
         return totals
+
+    def _frozen_pass(self, objective: Objective, batch: Batch, on_cpu: Batch) -> Tensor | None:
+        if not objective.reference:
+            return None
+        source = self.reference or self
+        with nullcontext() if self.reference else adapters_off(self.model):
+            output = frozen_pass(source.model, source.placement, source.backend, objective, batch, on_cpu)
+        return output if self.model.reads("lm_head", self.model.stage) else None
+
+    def _scores(
+        self, objective: Objective, batch: Batch, on_cpu: Batch, frozen: Tensor | None, stream: Tensor | None
+    ) -> Tensor:
+        score: Score = objective.score
+        if frozen is not None and self.reference and objective.reference == "logits":
+            (batch, score), frozen = self.reference.scoring(objective, batch, frozen), None
+        mixing = tree_mixing(on_cpu, self.backend)
+        scores: Tensor = self.model(batch, mixing, score, self.backend, self.chosen.recompute, stream)
+        return scores if frozen is None else torch.stack([scores, frozen], 1)
 
     @property
     def _scales_loss(self) -> bool:

@@ -1,7 +1,7 @@
 """The ways to spread a model over processes, and which of them a plan and a model allow."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from itertools import pairwise
 from typing import Any
@@ -61,7 +61,7 @@ def check_processes(plan: Plan, processes: int) -> None:
 
 
 def allowed_layouts(
-    plan: Plan, model: Decoder, processes: int, *, elementwise: bool, may_offload: bool
+    plan: Plan, model: Decoder, processes: int, *, elementwise: bool, may_offload: bool, frozen: Sequence[Decoder] = ()
 ) -> list[Layout]:
     """From the least communication to the most. `elementwise` says that the optimizer may be given pieces."""
     shares = share_count(plan, processes)
@@ -85,6 +85,9 @@ def allowed_layouts(
         for stage in ([plan.shard_stage] if plan.shard_stage else (1, 2, 3) if shard > 1 or offload else (1,))
     ]
     reasons = [_obstacle(layout, model, elementwise) for layout in layouts]
+    for other in frozen:
+        theirs = (_obstacle(layout, other, elementwise) for layout in layouts)
+        reasons = [own or (its and f"For the frozen model, {its}") for own, its in zip(reasons, theirs, strict=True)]
     if all(reasons):
         raise UserError(str(reasons[0]))
     return [layout for layout, reason in zip(layouts, reasons, strict=True) if not reason]

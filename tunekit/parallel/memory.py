@@ -4,7 +4,7 @@ import ctypes
 import math
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -34,8 +34,15 @@ class Held(NamedTuple):
     host: float = 0  # what is offloaded
 
 
-def fixed_memory(model: Decoder, backend: Backend, layout: Layout, state_bytes: float = ADAM_STATE) -> Held:
+def fixed_memory(models: Sequence[Decoder], backend: Backend, layout: Layout, state_bytes: float) -> Held:
     """The fullest process's peak bytes, less its activations. On a CPU that includes what the process holds now."""
+    device, host = map(sum, zip(*(_model_memory(each, backend, layout, state_bytes) for each in models), strict=True))
+    if backend.device.type == "cpu":
+        device, host = device + host + psutil.Process().memory_info().rss, 0
+    return Held(device + _RUNTIME[backend.device.type], host)
+
+
+def _model_memory(model: Decoder, backend: Backend, layout: Layout, state_bytes: float) -> Held:
     layers = model.model.layers
     gathered_bytes = 2 if gathers_narrow(layers["0"], backend) else 4
     units = {f"model.layers.{index}": _size(layers[index], backend, layout.tensor, gathered_bytes) for index in layers}
@@ -49,10 +56,7 @@ def fixed_memory(model: Decoder, backend: Backend, layout: Layout, state_bytes: 
         head = model.lm_head.weight
         summed = head.requires_grad and model.reads("lm_head", stage) and not layout.sharded  # or counted as a unit's
         options.append((held.device + 8 * head.numel() * summed, held.host))
-    device, host = map(max, zip(*options, strict=True))
-    if backend.device.type == "cpu":
-        device, host = device + host + psutil.Process().memory_info().rss, 0
-    return Held(device + _RUNTIME[backend.device.type], host)
+    return Held(*map(max, zip(*options, strict=True)))
 
 
 def gathers_narrow(layer: nn.Module, backend: Backend) -> bool:
@@ -134,7 +138,7 @@ def activation_memory(
     if layout.pipeline > 1:
         saved += min(microbatches, ROUND_PER_STAGE * layout.pipeline) * 2 * 4 * spec.width
     working = (max(7 * inner, recurrent) + 8 * spec.width) * backend.compute.itemsize  # one layer's backward pass
-    head = 3 * min(tokens, backend.head_chunk) * spec.vocab_size * 4
+    head = (8 if backend.two_heads else 3) * min(tokens, backend.head_chunk) * spec.vocab_size * 4
     held = tokens * saved + max(tokens * working, head)
     fragmentation = min(0.2 * held, 0.5e9) if backend.device.type == "cpu" else 0  # measured with glibc
     return held + fragmentation

@@ -47,10 +47,12 @@ def choose_plan(
     longest: int,
     state_bytes: float,
     available: int | None,
+    frozen: Sequence[Decoder] = (),
 ) -> Chosen:
     """The fastest that fits, or else the smallest.
 
-    `steps` are shares of a few of the run's steps, and `longest` is the size of its largest example.
+    `steps` are shares of a few of the run's steps, and `longest` is the size of its largest example. The
+    `frozen` models are held too.
     """
     # The longest example sets the peak anyway, and a GPU gains nothing from micro-batches much smaller than that.
     least = 0 if backend.device.type == "cpu" else min(longest / 1.5, _BUDGETS[-1])
@@ -61,7 +63,7 @@ def choose_plan(
     fullest = {each: max(longest, min(each, round(1.1 * max(map(max, cuts[each]))))) for each in budgets}
     options: list[tuple[float, Chosen]] = []
     for number, layout in enumerate(layouts):
-        held = fixed_memory(model, backend, layout, state_bytes)
+        held = fixed_memory([model, *frozen], backend, layout, state_bytes)
         if held.host > (available_memory(torch.device("cpu")) or 0) and plan.offload is None:
             continue
         overhead = overhead_tokens(model, backend, layout) + backend.multiple / 2

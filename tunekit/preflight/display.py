@@ -65,7 +65,9 @@ def show_examples(examples: Examples, tokenizer: ChatTokenizer) -> None:
         console.print(f"\nThe {title} row ({printable(origin)} {row}); trained text is in [[ ]]", style="bold")
         for index, sequence in enumerate(examples[number].sequences[-2:]):
             if index:
-                console.print("The same row, with more turns", style="bold")
+                console.print(
+                    "Its rejected reply" if examples.paired else "The same row, with more turns", style="bold"
+                )
             console.print(_marked(sequence, tokenizer))
 
 

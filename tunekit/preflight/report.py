@@ -13,6 +13,7 @@ from tunekit.errors import UserError
 from tunekit.hub import has_weights
 from tunekit.modules.backend import Backend, absence, dtype_name
 from tunekit.parallel.memory import available_memory
+from tunekit.preflight.reference import check_reference
 from tunekit.preflight.stop_token import unlearnable_stop
 from tunekit.terminal import gigabytes
 from tunekit.training import Trainer
@@ -54,6 +55,8 @@ def examine(trainer: Trainer, *, download: bool) -> Report:
     """The engine has chosen its plan. Weight files are looked at if they are at hand, or with `download`."""
     train, engine, model = trainer.data.dataset, trainer.engine, trainer.model
     tokenizer, val = trainer.tokenizer, trainer.validation
+    for each in (train, val) if len(val) else (train,):
+        each.expect(paired=trainer.objective.paired)
     findings, entries = train.findings + val.findings, train.entries
     each_stands_for = len(train) if train.all_alike else 1
     if not entries["targets"].any():
@@ -76,6 +79,7 @@ def examine(trainer: Trainer, *, download: bool) -> Report:
         _long_warmup(trainer),
         _too_big(engine.chosen.peak_memory_bytes, available),
         _slow_dtype(engine.backend),
+        check_reference(trainer, download=download),
         unlearnable_stop(trainer, tokenizer, findings.shapes, look_at_weights),
     ]
     return Report(

@@ -62,7 +62,7 @@ class Run:
         return f"{outcome} from {first:.4g} to {last:.4g}.{overfit}"
 
     def overview(self) -> Iterator[tuple[str, str]]:
-        steps = [line for line in self.history if line["step"]]
+        steps = [line for line in self.history if "seconds" in line]
         state = "" if self.findings.get("finished") else ", unfinished"
         yield "Steps", f"{len(steps):,} of {self.findings.get('total_steps', len(steps)):,}{state}"
         for name in ("loss", *self.validated):
@@ -124,6 +124,8 @@ def _charts(runs: Sequence[Run]) -> Iterator[charts.Chart | None]:
         return charts.lay_out(title, lines)
 
     yield chart("Training loss", "loss")
+    for name in ("reward_accuracy", "reward_margin", "kd_loss"):
+        yield chart(f"Training {name.replace('_', ' ')}", name)
     for name in dict.fromkeys(name for run in runs for name in run.validated):
         yield chart(f"Validation {name.removeprefix('val_').replace('_', ' ')}", name, dotted=True)
     for name in dict.fromkeys(name for run in runs for name in run.evaluated):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # The settings that decide the result. Data, tokenizer and weights are compared by content, so that they may move.
 _DECISIVE = (
-    *("model", "loss", "optimizer", "lr_scheduler", "clip_grad_norm", "weight_decay_on"),
+    *("model", "loss", "optimizer", "lr_scheduler", "clip_grad_norm", "weight_decay_on", "kd_loss", "kd_ratio"),
     *("global_batch_size", "max_steps_per_epoch", "shuffle", "seed"),
 )
 _INCIDENTAL = ("model.source", "optimizer.fused", "optimizer.foreach", "lr_scheduler.num_training_steps")
@@ -37,6 +37,7 @@ def contents(trainer: Trainer) -> dict[str, Any]:
         "the training data": data.dataset.fingerprint(),
         "the chat template": trainer.tokenizer.template_fingerprint(),
         "the base weights": trainer.checkpointer.fingerprint,
+        "the frozen model's weights": trainer.engine.reference and trainer.engine.reference.checkpointer.fingerprint,
         # A run from Python may have no settings.
         "the examples in a step": data.global_batch_size,
         "the seed or the order of the rows": [trainer.seed, data.seed, data.shuffle, data.steps_per_epoch],

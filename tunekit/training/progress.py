@@ -13,6 +13,10 @@ from tunekit.training.trainer import Trainer
 _RECENT_STEPS = 20
 
 
+def _is_shown(name: str) -> bool:
+    return name in ("loss", "reward_accuracy", "reward_margin") or name.startswith("val_")
+
+
 class Progress(Hook):
     leader_only = True
 
@@ -33,7 +37,7 @@ class Progress(Hook):
         self._recent.append((metrics["tokens"], metrics["seconds"]))
         tokens, seconds = map(sum, zip(*self._recent, strict=True))
         left = timedelta(seconds=round((trainer.total_steps - trainer.step) * seconds / len(self._recent)))
-        parts = [f"{name} {metrics[name]:.4f}" for name in metrics if name == "loss" or name.startswith("val_")]
+        parts = [f"{name} {metrics[name]:.4f}" for name in metrics if _is_shown(name)]
         parts += [f"{tokens / seconds:,.0f} tokens/s", f"{left} left"]
         if "peak_memory_bytes" in metrics:
             parts.append(f"peak {gigabytes(metrics['peak_memory_bytes'])}")

@@ -66,6 +66,7 @@ class Trainer:
             raise UserError(f"The loss must inherit from tunekit.losses.Objective; {type(objective)} does not.")
         self.engine, self.model, self.checkpointer, self.tokenizer = engine, engine.model, checkpointer, tokenizer
         self.data, self.validation, self.objective, self.folder = data, as_examples(validation), objective, folder
+        engine.serve(objective, checkpointer)
         self.hooks = as_hooks(hooks)
         self.step = self.skipped = 0
         self.best_step: int | None = None

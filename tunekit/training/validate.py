@@ -5,10 +5,13 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from tunekit import world
+from tunekit.batch import Example
 from tunekit.errors import UserError, suggest
 from tunekit.evaluation.metrics import metric_name
-from tunekit.evaluation.replies import Questions
+from tunekit.evaluation.replies import Questions, asked
 from tunekit.evaluation.scoring import run_scored
 from tunekit.generation.generator import Generator
 from tunekit.losses import ChunkedCrossEntropy, Objective
@@ -21,6 +24,7 @@ from tunekit.training.trainer import Trainer
 _EXAMPLES_AT_A_TIME = 256
 _WORST_ROWS = 5
 _STATE = ("best", "misses", "measured_at", "yardstick")
+_REWARDS = "val_reward_accuracy", "val_reward_margin"
 _SAMPLING_SHARE = 0.1  # of the run's time, roughly, for the report's samples
 _SAMPLE_TOKENS = range(8, 257)
 
@@ -57,6 +61,7 @@ class Validate(Hook):
             raise UserError(f"metrics: {type(unusable[0]).__name__} cannot be called with (reply, expected, row).")
         if len(self._signs) <= len(self._metrics):
             raise UserError("metrics: two have the same name. Give one a `name` attribute.")
+        self._signs |= dict.fromkeys(_REWARDS if trainer.objective.paired else (), 1)
         if self._criterion not in self._signs:
             raise UserError(
                 f"best_metric: nothing measures '{self._criterion}'. {suggest(self._criterion, self._signs)}"
@@ -94,7 +99,7 @@ class Validate(Hook):
             trainer.metrics |= self._measure(trainer)
         if not self._metrics:
             self._ask(trainer, "after")
-        if trainer.objective.score is not target_log_probs:
+        if not _scores_targets(trainer.objective):
             self._losses(trainer, ChunkedCrossEntropy())  # only for the worst rows
 
     def state_dict(self) -> dict[str, Any]:
@@ -134,8 +139,8 @@ class Validate(Hook):
                 sums, scores = run_scored(trainer.engine, examples, objective)
                 for name, value in sums.items():
                     totals[name] = totals.get(name, 0.0) + float(value)
-                by_row += [-float(s.sum()) / (each.target_count or 1) for each, s in zip(examples, scores, strict=True)]
-        if objective.score is target_log_probs:
+                by_row += [_row_loss(each, own, objective) for each, own in zip(examples, scores, strict=True)]
+        if _scores_targets(objective):
             worst = sorted(range(len(by_row)), key=by_row.__getitem__, reverse=True)[:_WORST_ROWS]
             trainer.findings["worst_rows"] = [_row(trainer, number) | {"loss": by_row[number]} for number in worst]
         return {f"val_{name}": total / (count or 1) for name, total in totals.items()}
@@ -167,10 +172,19 @@ class Validate(Hook):
         return replies
 
 
+def _scores_targets(objective: Objective) -> bool:
+    """Whether its first score is the target's log-probability."""
+    return objective.score is target_log_probs and objective.reference != "logits"
+
+
+def _row_loss(example: Example, sums: np.ndarray, objective: Objective) -> float:
+    """The cross-entropy of what the model should say."""
+    wanted = example.sequences[: 1 if objective.paired else None]
+    return -float(sums.reshape(len(sums), -1)[: len(wanted), 0].sum()) / (Example(wanted).target_count or 1)
+
+
 def _row(trainer: Trainer, number: int) -> dict[str, str]:
-    tokens, start = trainer.validation[number].sequences[-1].tokens, trainer.validation.entries["reply_start"][number]
-    reply = tokens[start : len(tokens) - (tokens[-1] in trainer.tokenizer.stop_ids)]
-    prompt, expected = (trainer.tokenizer.vocabulary.decode(each.tolist()) for each in (tokens[:start], reply))
+    prompt, expected = map(trainer.tokenizer.vocabulary.decode, asked(trainer.validation, number, trainer.tokenizer))
     return {"place": "{} {}".format(*trainer.validation.place(number)), "prompt": prompt, "expected": expected}
 
 
