@@ -1,29 +1,15 @@
 """Translates a torchtune config, by table. Every key is carried over, reported as having no effect, or refused."""
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
+from tunekit.compat import torchtune_data
+from tunekit.compat.torchtune_rule import Node, Rule
 from tunekit.config.node import COMPONENT, join, leaves
 from tunekit.disk import user_path
 from tunekit.errors import UserError, suggest
 
-Node = dict[str, Any]
 _PREFIX = "torchtune."
-
-
-@dataclass(frozen=True)
-class Rule:
-    """How one torchtune component becomes a native one. Arguments that no field names keep their names."""
-
-    component: str | None
-    renamed: Mapping[str, str] = field(default_factory=dict)
-    inert: Mapping[str, str] = field(default_factory=dict)  # argument: why it has no effect
-    off_only: tuple[str, ...] = ()  # supported only while false or null
-    added: Mapping[str, Any] = field(default_factory=dict)
-    finish: Callable[[Node, Node], None] | None = None  # given the native node and the whole torchtune config
-    remark: str | None = None
 
 
 def _model_source(node: Node, config: Node) -> None:
@@ -82,30 +68,19 @@ _MODEL = Rule(
     finish=_model_source,
     remark="the architecture comes from the checkpoint's config.json, and adapters are fp32",
 )
-_TOKENIZER = Rule(
-    "tunekit.data.chat_tokenizer",
-    off_only=("prompt_template", "special_tokens_path"),
-    remark="chats use the model's own template, and only replies and their stop token are trained",
-)
 _LOSS = Rule(
     "tunekit.losses.ChunkedCrossEntropy",
     inert={"num_output_chunks": "the head picks its own chunks", "ignore_index": "a mask marks the targets"},
 )
 RULES: dict[str, Rule] = {
     **{f"models.{family}.lora_{family}_{size}": _MODEL for family, sizes in _SIZES.items() for size in sizes},
-    **{f"models.{family}.{family}_tokenizer": _TOKENIZER for family in ("llama3", "qwen2", "qwen2_5", "qwen3")},
+    **torchtune_data.RULES,
     "training.FullModelHFCheckpointer": Rule(
         "tunekit.checkpoint.HFCheckpointer",
         renamed={"checkpoint_dir": "source"},
         inert={"model_type": "config.json gives it", "safe_serialization": "weights are always safetensors"},
         off_only=("recipe_checkpoint", "adapter_checkpoint"),
         finish=_checkpoint_paths,
-    ),
-    "datasets.chat_dataset": Rule(
-        "tunekit.data.chat_dataset",
-        inert={"conversation_style": "it is recognised"},
-        off_only=("filter_fn",),
-        remark="an epoch's last step runs even if it is short",
     ),
     "modules.loss.CEWithChunkedOutputLoss": _LOSS,
     "modules.loss.LinearCrossEntropyLoss": _LOSS,
