@@ -73,6 +73,7 @@ def test_every_shape_gives_the_same_pair(model_of):
     whole = {"chosen": [*EARLIER, GOOD], "rejected": [*EARLIER, BAD]}
     rows = [
         {"prompt": EARLIER, "chosen": "good", "rejected": "bad"},
+        {"prompt": json.dumps(EARLIER), "chosen": "good", "rejected": "bad"},
         {"prompt": EARLIER, "chosen": [GOOD], "rejected": BAD},
         {"Conversations": said(*EARLIER), "Chosen": said(GOOD)[0], "Rejected": said(BAD)[0]},
         {"instruction": "Q", "input": "", "history": [["a", "b"]], "chosen": "good", "rejected": "bad"},
@@ -97,12 +98,13 @@ def test_system_prompts_mapped_columns_and_csv(model_of):
     expected = [expected_ids(folder, [SYSTEM, user("Q"), each]) for each in (GOOD, BAD)]
     with open("pairs.csv", "w", newline="") as file:
         csv.writer(file).writerows([["ask", "rejected", "j", "k"], ["Q", "unused", "good", "bad"]])
+    whole = {"chosen": [user("Q"), GOOD], "rejected": [user("Q"), BAD]}
     mapping = {"prompt": "ask", "chosen": "j", "rejected": "k"}
     for dataset in (
-        pairs(folder, [ROW | {"system": "S"}]),
+        pairs(folder, [ROW | {"system": "S"}, {"prompt": [SYSTEM]} | whole]),
         preference_dataset(chat_tokenizer(folder), data_files="pairs.csv", column_map=mapping, new_system_prompt="S"),
     ):
-        assert [ids for ids, _ in sides(dataset[0])] == expected
+        assert all([ids for ids, _ in sides(example)] == expected for example in dataset)
 
 
 def test_text_that_only_resembles_messages_stays_text(model_of):
@@ -194,7 +196,9 @@ def test_the_sample_shares_its_prompts_and_validation_expects_the_chosen_reply(m
         ({"question": "Q", "j": "a", "k": "b"}, "columns found (question, j, k)"),
         ({"ask": "Q", "chosen": "a", "rejected": "b"}, "has no prompt"),
         (ROW | {"rejected": None}, "'rejected' is null"),
-        (ROW | {"chosen": [GOOD, {"content": "x"}]}, "not messages"),
+        (ROW | {"chosen": [GOOD, {"content": "x"}]}, "message 2 of 'chosen' has no 'role'"),
+        (ROW | {"chosen": GOOD, "rejected": {"from": "gpt"}}, "message 1 of 'rejected' has no 'content'"),
+        ({"conversations": [{"from": "human"}], "chosen": "a", "rejected": "b"}, "message 1 of 'conversations'"),
         ({"chosen": str([user("Q"), GOOD]), "rejected": str([user("Q"), BAD])}, "not valid JSON"),
     ],
 )

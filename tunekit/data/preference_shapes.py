@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from tunekit.data.columns import ColumnMap, read_columns
-from tunekit.data.messages import as_data, is_message
+from tunekit.data.messages import as_data, is_message, read_turns
 from tunekit.data.shapes import CHATS, SIDES, Conversation, completed, find_shape, read_pair
 from tunekit.errors import UserError
 
@@ -14,6 +14,7 @@ _PROMPTS = ("instruction", "prompt", *CHATS, "question", "input")
 _OPENAI_SIDES = ("preferred_output", "non_preferred_output")
 _KNOWN = {*_PROMPTS, *SIDES, *_OPENAI_SIDES, "context", "system", "history", "tools"}
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
+_LIST = re.compile(r"\s*\[.*\]\s*", re.DOTALL)
 _MESSAGES_AS_TEXT = re.compile(r"""(?is)\s*(\[\s*)?\{.*["'](role|from)["']\s*:\s*["'](assistant|gpt|user|human)["']""")
 
 
@@ -30,18 +31,28 @@ def read_preference(row: Mapping[str, Any], column_map: ColumnMap) -> list[Conve
     question = max(prompts, key=lambda name: columns[name] not in (None, ""), default="prompt")
     if all(isinstance(columns[side], str) for side in SIDES):
         columns |= _parsed_texts({name: columns.get(name) for name in (question, *SIDES)}, question)
-    if question in CHATS:
-        columns[question] = as_data(columns[question] or None, f"'{question}'")
+    prompt = columns.get(question)
+    if question in CHATS or (isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt) and _LIST.fullmatch(prompt)):
+        columns[question] = as_data(prompt or None, f"'{question}'")
+    # An object where text is expected becomes its JSON text, which must not happen to a faulty message.
+    for names in ([question], SIDES):
+        if names[0] in CHATS or any(is_message(item) for name in names for item in _items(columns.get(name))):
+            for name in names:
+                read_turns(_items(columns[name]), name)
     return [_read_side(columns, question, side) for side in SIDES]
 
 
+def _items(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] * isinstance(value, Mapping)
+
+
 def _read_side(columns: dict[str, Any], question: str, side: str) -> Conversation:
-    items = columns[side] if isinstance(columns[side], list) else [columns[side]]
-    if not all(map(is_message, items)) and any(map(is_message, items)):
-        raise UserError(f"some items of '{side}' are not messages. Give each a 'role' and a 'content'.")
     prompt = columns.get(question)
     chat = read_pair(columns | {question: "" if prompt is None else prompt}, question, side)
-    is_whole = len(chat.turns) <= len(items)  # nothing was put before the side's own turns
+    is_whole = len(chat.turns) <= len(_items(columns[side]))  # nothing was put before the side's own turns
+    if is_whole and chat.turns and chat.turns[0].message["role"] != "system":
+        asked = read_turns([item for item in _items(prompt)[:1] if is_message(item)], question)
+        chat.turns[:0] = [turn for turn in asked if turn.message["role"] == "system"]
     if not is_whole and prompt is None:
         raise UserError(
             f"the row has no prompt, and '{side}' is not a whole chat. Fill in the prompt, or name its column, "
@@ -55,8 +66,7 @@ def _parsed_texts(texts: dict[str, Any], question: str) -> dict[str, Any]:
     """Text that stands for messages: JSON, as in a CSV cell, or a transcript in the style of Anthropic's HH data."""
     prompt = texts[question] if isinstance(texts[question], str) else ""
     if all(_MESSAGES_AS_TEXT.match(texts[side]) for side in SIDES):
-        names = [*SIDES, question] if _MESSAGES_AS_TEXT.match(prompt) else SIDES
-        return {name: as_data(texts[name], f"'{name}'") for name in names}
+        return {side: as_data(texts[side], f"'{side}'") for side in SIDES}
     if all(len(_transcript(texts[side])) > 1 for side in SIDES):
         if not prompt or all(texts[side].startswith(prompt) for side in SIDES):
             return {side: _transcript(texts[side]) for side in SIDES}
