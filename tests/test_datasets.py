@@ -65,7 +65,7 @@ def test_a_list_of_the_users_own_examples_is_a_dataset():
     train, val = hold_out(examples, 0.3)
     assert 5 < len(val) < 25
     assert sorted(column(train) + column(val)) == list(range(50))
-    with pytest.raises(UserError, match="item 0"):
+    with pytest.raises(UserError, match="item 1 has the keys text"):
         len(hold_out([{"text": "a"}])[0])
 
 

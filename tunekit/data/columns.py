@@ -4,7 +4,9 @@ import math
 import re
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from annotated_types import MinLen
 
 from tunekit.data.messages import as_text
 from tunekit.errors import UserError, suggest
@@ -12,7 +14,7 @@ from tunekit.errors import UserError, suggest
 Column = Literal[
     "messages", "prompt", "completion", "instruction", "input", "output", "system", "history", "tools", "text"
 ]
-Mapped = str
+Mapped = str | Annotated[list[str], MinLen(1)]
 ColumnMap = Mapping[Any, Mapped]
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
@@ -26,7 +28,7 @@ def read_columns(row: Mapping[str, Any], column_map: ColumnMap, known: Collectio
         return cell(row, name, f"dataset.column_map.{target}")
 
     columns: dict[str, Any] = {
-        target: mapped(row, source, partial(take, target=target)) for target, source in column_map.items()
+        target: mapped(row, _chosen(row, source), partial(take, target=target)) for target, source in column_map.items()
     }
     for key, value in row.items():
         if (name := _folded(key)) in known and name not in used:
@@ -41,6 +43,18 @@ def mapped(row: Mapping[str, Any], source: str, take: Callable[[str], Any]) -> A
     if source in row or not _PLACEHOLDER.search(source):
         return take(source)
     return _PLACEHOLDER.sub(lambda match: as_text(take(match[1])) if match[1] else match[0][0], source)
+
+
+def _chosen(row: Mapping[str, Any], sources: Mapped) -> str:
+    """Of a list, the first whose columns are filled, leaving aside those that the last one needs too."""
+    if isinstance(sources, str):
+        return sources
+    filled = {_folded(key) for key, value in row.items() if _without_nan(value) not in (None, "")}
+    return next(each for each in sources if _names(each) <= filled | _names(sources[-1]))
+
+
+def _names(source: str) -> set[str]:
+    return {_folded(name) for name in _PLACEHOLDER.findall(source) or [source] if name}
 
 
 def cell(row: Mapping[str, Any], name: str, setting: str) -> Any:

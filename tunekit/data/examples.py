@@ -3,7 +3,7 @@
 import hashlib
 import json
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from tunekit.batch import Example
 from tunekit.data.findings import Findings
+from tunekit.data.labelled import example_of, is_pair, label_shifts
 from tunekit.errors import UserError
 
 INDEX = np.dtype(
@@ -102,9 +103,9 @@ class Examples(Sequence[Example]):
 
 
 class Listed(Examples):
-    """A user's own sequence of examples."""
+    """A user's own sequence of examples, or of tokens with labels."""
 
-    def __init__(self, examples: Sequence[Example]) -> None:
+    def __init__(self, examples: Sequence[Any]) -> None:
         self._examples = examples
 
     @cached_property
@@ -115,22 +116,30 @@ class Listed(Examples):
     def findings(self) -> Findings:
         return Findings(rows_read=len(self))
 
-    @property
+    @cached_property
     def paired(self) -> bool | None:
-        return None
+        if not len(self._examples) or not isinstance(first := self._examples[0], Mapping):
+            return None
+        return is_pair(first)
 
     def place(self, number: int) -> tuple[str, int]:
         return "the dataset, example", number + 1
 
     def example(self, number: int) -> Example:
-        return self._examples[number]
+        item = self._examples[number]
+        return item if isinstance(item, Example) else example_of(item, number, self._shift)
+
+    @cached_property
+    def _shift(self) -> int:
+        """torchtune has used both conventions for labels. The first item that fits only one decides."""
+        items = ((self._examples[number], number) for number in range(len(self._examples)))
+        shifts = (label_shifts(item, number) for item, number in items if not isinstance(item, Example))
+        return min(next((each for each in shifts if len(each) < 2), ()), default=0)
 
     def _entry(self, number: int) -> tuple[int, ...]:
         example = self.example(number)
-        if not isinstance(example, Example):
-            raise UserError(f"A dataset must hold tunekit.Example values, but item {number} is {type(example)}.")
         content = stable_hash(b"".join(sequence.tokens.tobytes() for sequence in example.sequences))
-        context = np.flatnonzero(~example.sequences[-1].mask[:-1])
+        context = np.flatnonzero(~example.sequences[0 if self.paired else -1].mask[:-1])
         return *measure(example), int(context.max(initial=-1)) + 1, content, content, content, 0, number + 1
 
 
@@ -178,6 +187,6 @@ def as_examples(data: Any) -> Examples:
         return data
     if not hasattr(data, "__len__") or not hasattr(data, "__getitem__"):
         raise UserError(f"A dataset must be a sequence of tunekit.Example values, not {type(data)}.")
-    if isinstance(data, list) and data and not isinstance(data[0], Example | dict):
+    if isinstance(data, list) and data and not isinstance(data[0], Example | Mapping):
         return Joined([as_examples(part) for part in data]) if len(data) > 1 else as_examples(data[0])
     return Listed(data)

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar
 
-from tunekit.data.sources import open_source
+from tunekit.data.sources import Source, open_source
+from tunekit.data.sources.filtered import Filter, Filtered
 from tunekit.data.sources.finding import DataFiles
 from tunekit.data.sources.text_files import SampleBy
 
@@ -13,7 +14,7 @@ Component = TypeVar("Component", bound=Callable[..., Any])
 
 
 class Location(TypedDict, total=False):
-    """The arguments of `open_source`. docs/data-files.md describes them."""
+    """`filter_fn` and the arguments of `open_source`. docs/data-files.md describes them."""
 
     source: str | None
     data_files: DataFiles | Path | None
@@ -24,6 +25,14 @@ class Location(TypedDict, total=False):
     field: str | None
     delimiter: str | None
     sample_by: SampleBy
+    filter_fn: Filter | None
+
+
+def opener(location: Location) -> Callable[[], Source]:
+    arguments: dict[str, Any] = dict(location)
+    keeps = arguments.pop("filter_fn", None)
+    inspect.signature(open_source).bind(**arguments)  # a misspelt argument fails now, and not on first use
+    return lambda: Filtered(open_source(**arguments), keeps) if keeps else open_source(**arguments)
 
 
 def takes_location(component: Component) -> Component:
@@ -31,6 +40,7 @@ def takes_location(component: Component) -> Component:
     signature = inspect.signature(component)
     tokenizer, *own, _ = signature.parameters.values()
     shared = [each.replace(kind=each.KEYWORD_ONLY) for each in inspect.signature(open_source).parameters.values()]
+    shared.append(inspect.Parameter("filter_fn", inspect.Parameter.KEYWORD_ONLY, default=None))
     component.__signature__ = signature.replace(parameters=[tokenizer, *shared, *own])  # type: ignore[attr-defined]
     component.__annotations__ |= Location.__annotations__
     return component

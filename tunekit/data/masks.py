@@ -5,7 +5,10 @@ when more turns follow, and then one sequence holds every reply. Where a templat
 sequence of its own, so that it is trained in the context that it has at inference.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,9 +16,11 @@ from tunekit.batch import TokenSequence
 from tunekit.data.fitting import fit
 from tunekit.data.shapes import Conversation
 from tunekit.data.template import PROBE, Message
-from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.data.vocabulary import Encoded
 from tunekit.errors import UserError
+
+if TYPE_CHECKING:
+    from tunekit.data.tokenizer import ChatTokenizer
 
 Span = tuple[int, int]
 _PROBE_REPLY = {"role": "assistant", "content": PROBE}

@@ -79,6 +79,18 @@ class ChatTemplate:
         )
 
 
+def with_tags(source: str, tags: Mapping[Any, tuple[str, str]]) -> str:
+    """A template that puts each role's prefix and suffix around its texts, and then behaves as `source` does."""
+    table = {role: list(pair) for role, pair in tags.items()}
+    return (
+        f"{{% set tagged = namespace(messages=[], tags={table!r}) %}}{{% for message in messages %}}"
+        "{% set tags = tagged.tags[message.role] if message.role in tagged.tags else none %}"
+        "{% set tagged.messages = tagged.messages + [dict(message, content=tags[0] + message.content + tags[1]) "
+        "if tags and message.content is string else message] %}"
+        "{% endfor %}{% set messages = tagged.messages %}\n"
+    ) + source
+
+
 def with_defaults(source: str, settings: Mapping[str, Any]) -> str:
     """A template that behaves as `source` does with `settings`, for programs that will not pass them."""
     lines = [

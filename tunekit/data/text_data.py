@@ -1,5 +1,6 @@
 """Text that is never parsed into turns, joined into one stream and cut into blocks of equal length."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -31,13 +32,17 @@ def text_dataset(
     frame: str = "{bos}{text}{eos}",
     separator: str = "",
     join: bool = True,
-    block_size: Annotated[int, Gt(1)] = 1024,
+    block_size: Annotated[int, Gt(1)] | None = 1024,
     max_blocks: Annotated[int, Gt(0)] | None = None,
     **location: Unpack[Location],
 ) -> Examples:
     """Each row's text is put into `frame` and followed by `separator`. docs/data.md describes the arguments."""
     if frame.count("{text}") != 1:
         raise UserError(f"dataset.frame is {frame!r}, but it must hold {{text}} once, as in '{{bos}}{{text}}{{eos}}'.")
+    if not (block_size := block_size or tokenizer.max_seq_len):
+        if join:
+            raise UserError("The model states no length limit, so set dataset.block_size or tokenizer.max_seq_len.")
+        block_size = sys.maxsize
     rules = _Rules((column_map or {}).get("text", "text"), frame, separator, join, block_size, max_blocks)
     return TokenisedRows(location, tokenizer, rules, _Blocks)
 

@@ -1,7 +1,6 @@
 """A source's rows as examples, tokenised on first use and then read from the cache."""
 
 import hashlib
-import inspect
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from importlib.metadata import version
@@ -14,8 +13,8 @@ from tunekit.batch import Example
 from tunekit.data.cache import TokenCache, cached
 from tunekit.data.examples import Examples
 from tunekit.data.findings import Findings
-from tunekit.data.location import Location
-from tunekit.data.sources import Source, open_source
+from tunekit.data.location import Location, opener
+from tunekit.data.sources import Source
 from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.errors import UserError
 from tunekit.terminal import error_console
@@ -32,8 +31,7 @@ class TokenisedRows(Examples):
         preparation: Callable[..., Any],
         paired: bool = False,
     ) -> None:
-        inspect.signature(open_source).bind(**location)  # a misspelt argument fails now, and not on first use
-        self._location, self._name = location, str(location.get("data_files") or location.get("source"))
+        self._open, self._name = opener(location), str(location.get("data_files") or location.get("source"))
         self._tokenizer, self._rules, self._preparation, self._paired = tokenizer, rules, preparation, paired
 
     @property
@@ -57,7 +55,7 @@ class TokenisedRows(Examples):
 
     @cached_property
     def _cache(self) -> TokenCache:
-        source = open_source(**self._location)
+        source = self._open()
         # The name is part of the key because the findings quote it.
         parts = [source.digest(), self._name, self._tokenizer.digest(), self._rules, self._paired, version("tunekit")]
         return cached(hashlib.sha256(repr(parts).encode()).hexdigest(), partial(self._prepare, source))

@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,8 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt
 
-from tunekit.data.template import PROBE, ChatTemplate, with_defaults
+from tunekit.data.labelled import sequence_of
+from tunekit.data.template import PROBE, ChatTemplate, with_defaults, with_tags
 from tunekit.data.vocabulary import Vocabulary, load_vocabulary
 from tunekit.disk import user_path
 from tunekit.errors import UserError
@@ -23,6 +24,7 @@ from tunekit.terminal import note
 from tunekit.text import read_json, read_text, write_json
 
 Truncation = Literal["right", "left", "drop"]
+Tags = dict[Literal["system", "user", "assistant", "tool"], tuple[str, str]]
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "original/tokenizer.model", "tokenizer.model")
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 
@@ -32,10 +34,12 @@ def chat_tokenizer(
     *,
     path: str | Path | None = None,
     merges_file: str | Path | None = None,
+    special_tokens_path: str | Path | None = None,
     max_seq_len: Annotated[int, Gt(1)] | None = None,
     truncation_type: Truncation = "right",
     chat_template: str | Literal[False] | None = None,
     chat_template_kwargs: dict[str, Any] | None = None,
+    prompt_template: Tags | None = None,
     eos_token_id: Annotated[int, Ge(0)] | None = None,
     start_date: date | str | None = None,
 ) -> "ChatTokenizer":
@@ -43,7 +47,8 @@ def chat_tokenizer(
 
     A sequence longer than `max_seq_len`, by default the model's limit, loses its `right` or `left` end, or its row is
     dropped. `chat_template` is a Jinja file or Jinja text that replaces the model's template, or false for none.
-    `eos_token_id` replaces the ids on which the model stops.
+    `prompt_template` gives roles a prefix and a suffix for their texts. `eos_token_id` replaces the ids on which the
+    model stops.
     """
     file = None if path is None else user_path(path)
     if file is not None and not file.is_file():
@@ -51,7 +56,9 @@ def chat_tokenizer(
     if source is not None:
         folder = model_folder(source)
     elif file is not None:
-        folder = file.parent.parent if file.parent.name == "original" else file.parent
+        folder = next(
+            (each.parent for each in file.parents[:2] if each.name == "original"), file.parent
+        )  # original/mp8/
     else:
         raise UserError("The tokenizer needs a model. Set tokenizer.source to a hub id or a folder.")
     file = file or next((folder / name for name in _VOCABULARIES if (folder / name).is_file()), None)
@@ -63,10 +70,12 @@ def chat_tokenizer(
         folder,
         file,
         merges=None if merges_file is None else user_path(merges_file),
+        special=None if special_tokens_path is None else user_path(special_tokens_path),
         max_seq_len=max_seq_len,
         truncation=truncation_type,
         template=chat_template,
         settings=chat_template_kwargs or {},
+        tags=prompt_template,
         end=eos_token_id,
         today=date.fromisoformat(str(start_date or date.today())),
     )
@@ -79,20 +88,29 @@ class ChatTokenizer:
         file: Path,
         *,
         merges: Path | None,
+        special: Path | None,
         max_seq_len: int | None,
         truncation: Truncation,
         template: str | Literal[False] | None,
         settings: dict[str, Any],
+        tags: Tags | None,
         end: int | None,
         today: date,
     ) -> None:
         self.folder, self.truncation = folder, truncation
         self._config, self._model = self._read("tokenizer_config.json"), self._read("config.json")
-        self.vocabulary: Vocabulary = load_vocabulary(file, merges, folder, self._config)
+        self.vocabulary: Vocabulary = load_vocabulary(file, merges, special, folder, self._config)
+        if special:
+            self._config.pop("added_tokens_decoder", None)  # or a saved model would bring the old names back
         self.max_seq_len: int | None = max_seq_len or self._model.get("max_position_embeddings")
         named = self._read("special_tokens_map.json") | {key: value for key, value in self._config.items() if value}
+        named = {**self.vocabulary.implied.named, **named}
         self.named = {key: _content(named[key]) for key in _NAMED_TOKENS if named.get(key)}
         self._source = None if template is False else template or self._own_template()
+        if tags:
+            if self._source is None:
+                raise UserError("tokenizer.prompt_template needs a chat template. Set tokenizer.chat_template too.")
+            self._source = with_tags(self._source, tags)
         if end is not None and end >= self.vocabulary.size:
             raise UserError(f"eos_token_id is {end}, but the tokenizer has only {self.vocabulary.size:,} tokens.")
         self._end = end
@@ -155,13 +173,46 @@ class ChatTokenizer:
         if self._end is not None:
             return [self._end]
         stated = [self._read("generation_config.json").get("eos_token_id"), self._model.get("eos_token_id")]
-        ids = [self.vocabulary.id_of(self.named.get("eos_token", ""))]
+        ids = [
+            self.vocabulary.id_of(each) for each in (self.named.get("eos_token", ""), *self.vocabulary.implied.stops)
+        ]
         ids += [each for value in stated for each in (value if isinstance(value, list) else [value])]
         return list(dict.fromkeys(each for each in ids if each is not None))
 
     @property
     def stop_ids(self) -> list[int]:
         return list(dict.fromkeys(each for each in (*self.own_stop_ids, self.end_of_turn) if each is not None))
+
+    # What datasets written for torchtune call. docs/data.md describes these.
+
+    @property
+    def bos_id(self) -> int | None:
+        return next(iter(self.vocabulary.opening), None)
+
+    @property
+    def eos_id(self) -> int | None:
+        return next(iter(self.own_stop_ids), None)
+
+    @property
+    def pad_id(self) -> int | None:
+        return self.vocabulary.id_of(self.named["pad_token"]) if "pad_token" in self.named else self.eos_id
+
+    def encode(self, text: str, add_bos: bool = True, add_eos: bool = True) -> list[int]:
+        ids = self.vocabulary.encode([text])[0].ids
+        return self.vocabulary.opening * add_bos + ids + self.own_stop_ids[:1] * add_eos
+
+    def decode(self, token_ids: Iterable[int]) -> str:
+        return self.vocabulary.decode([int(each) for each in token_ids])
+
+    def tokenize_messages(self, messages: Iterable[Any]) -> tuple[list[int], list[bool]]:
+        """A chat's ids, and a mask that is true where a token is not trained."""
+        sequence, limit = sequence_of(messages, self), self.max_seq_len
+        window = slice(-limit, None) if limit and self.truncation == "left" else slice(limit)
+        return sequence.tokens[window].tolist(), (~sequence.mask[window]).tolist()
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        tokens, mask = self.tokenize_messages(sample["messages"])
+        return {key: value for key, value in sample.items() if key != "messages"} | {"tokens": tokens, "mask": mask}
 
     def dated(self, today: date) -> "ChatTokenizer":
         """A copy whose template prints another date."""
@@ -215,7 +266,7 @@ class ChatTokenizer:
         template = self._config.get("chat_template") or self._read("chat_template.json").get("chat_template")
         if isinstance(template, list):
             return next((each["template"] for each in template if each["name"] == "default"), None)
-        return template
+        return template or self.vocabulary.implied.template
 
 
 def _check_settings(settings: Mapping[str, Any], variables: set[str]) -> None:

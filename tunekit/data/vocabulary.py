@@ -1,6 +1,5 @@
-"""Text to token ids, from tokenizer.json, from vocab.json with merges.txt, or from Llama 3's rank file."""
+"""Text to token ids, from tokenizer.json, from vocab.json with merges.txt, or from Llama's tokenizer.model."""
 
-import base64
 import json
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
@@ -11,8 +10,9 @@ from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from tunekit.data import llama_files
 from tunekit.errors import UserError
-from tunekit.text import read_text
+from tunekit.text import read_json, read_text
 
 # How both families split text into words. Llama 3 keeps up to three digits together and Qwen one.
 _WORDS = (
@@ -20,6 +20,8 @@ _WORDS = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 LLAMA_WORDS, QWEN_WORDS = _WORDS % "{1,3}", _WORDS % ""
+_MOST_ADDED = 4096
+Added = Mapping[int, Mapping[str, Any]]  # by id, as in tokenizer_config.json
 
 
 class Encoded(NamedTuple):
@@ -27,10 +29,19 @@ class Encoded(NamedTuple):
     token_at: Callable[[int], int]  # the index of the first token that holds a character of the text
 
 
+class Implied(NamedTuple):
+    """What a kind of file says about its model, for a folder whose other files do not."""
+
+    named: Mapping[str, str] = {}
+    stops: Sequence[str] = ()
+    template: str | None = None
+
+
 class Vocabulary:
     """A tokenizers pipeline. It adds no special tokens, since a chat template writes its own."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, implied: Implied | None = None) -> None:
+        self.implied = implied or Implied()
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self.definition: str = tokenizer.to_str()  # as in tokenizer.json
@@ -57,10 +68,10 @@ class Vocabulary:
 class RankVocabulary(Vocabulary):
     """Encodes with tiktoken. The equal tokenizers pipeline is what a saved model carries."""
 
-    def __init__(self, ranks: dict[bytes, int], tokenizer: Any) -> None:
+    def __init__(self, ranks: dict[bytes, int], tokenizer: Any, implied: Implied) -> None:
         import tiktoken
 
-        super().__init__(tokenizer)
+        super().__init__(tokenizer, implied)
         added = {token.content: index for index, token in tokenizer.get_added_tokens_decoder().items()}
         self._encoding = tiktoken.Encoding("llama3", pat_str=LLAMA_WORDS, mergeable_ranks=ranks, special_tokens=added)
 
@@ -73,21 +84,42 @@ class RankVocabulary(Vocabulary):
         return Encoded(ids, lambda character: bisect_right(ends, len(text[:character].encode())))
 
 
-def load_vocabulary(path: Path, merges: Path | None, folder: Path, config: Mapping[str, Any]) -> Vocabulary:
-    """Load the file at `path`. `folder` and `config`, its tokenizer_config.json, supply what the file lacks."""
-    if path.suffix != ".json":
-        ranks = _read_ranks(path)
-        return RankVocabulary(ranks, _completed(_bpe_of(ranks), folder, config, llama=True))
+def load_vocabulary(
+    path: Path, merges: Path | None, special: Path | None, folder: Path, config: Mapping[str, Any]
+) -> Vocabulary:
+    """Load the file at `path`. `folder` and `config`, its tokenizer_config.json, supply what the file lacks.
+
+    The tokens that the file `special` lists replace or join the model's special tokens.
+    """
+    added = {int(index): token for index, token in config.get("added_tokens_decoder", {}).items()}
+    if path.suffix == ".json":
+        return Vocabulary(_overridden(_read_json_files(path, merges, folder, config, added), special))
+    if llama_files.is_sentencepiece(path):
+        tokenizer, named = _parsed(path, lambda: llama_files.read_sentencepiece(path))
+        _add_tokens(tokenizer, added, folder / "tokenizer_config.json")
+        if "bos_token" in named:
+            _open_with(tokenizer, named["bos_token"])
+        return Vocabulary(_overridden(tokenizer, special), Implied(named, (), llama_files.LLAMA2_TEMPLATE))
+    ranks, implied = llama_files.read_ranks(path), Implied(template=llama_files.LLAMA3_TEMPLATE)
+    if not added and not (folder / "tokenizer.json").is_file():  # a folder in Meta's format
+        names = llama_files.LLAMA3_SPECIAL
+        added = {index: {"content": name} for index, name in enumerate(names, len(ranks))}
+        implied = implied._replace(named={"bos_token": names[0], "eos_token": names[1]}, stops=llama_files.LLAMA3_STOPS)
+    tokenizer = _completed(llama_files.bpe_of(ranks), folder, config, added, llama=True)
+    return RankVocabulary(ranks, _overridden(tokenizer, special), implied)
+
+
+def _read_json_files(path: Path, merges: Path | None, folder: Path, config: Mapping[str, Any], added: Added) -> Any:
     if merges is None and path.name != "vocab.json":
-        return Vocabulary(_parsed(path, lambda: Tokenizer.from_str(read_text(path))))
+        return _parsed(path, lambda: Tokenizer.from_str(read_text(path)))
     merges = merges or path.with_name("merges.txt")
     lines = [line for line in read_text(merges).split("\n") if line and not line.startswith("#version")]
     pairs = [line.partition(" ")[::2] for line in lines]
     bpe = _parsed(path, lambda: models.BPE(json.loads(read_text(path)), pairs))
-    return Vocabulary(_completed(bpe, folder, config, llama=False))
+    return _completed(bpe, folder, config, added, llama=False)
 
 
-def _completed(bpe: Any, folder: Path, config: Mapping[str, Any], *, llama: bool) -> Any:
+def _completed(bpe: Any, folder: Path, config: Mapping[str, Any], added: Added, *, llama: bool) -> Any:
     """A pipeline around a bare BPE. Only tokenizer.json states the rules, so without it the family's are used."""
     if (full := folder / "tokenizer.json").is_file():
         tokenizer = _parsed(full, lambda: Tokenizer.from_str(read_text(full)))
@@ -103,44 +135,48 @@ def _completed(bpe: Any, folder: Path, config: Mapping[str, Any], *, llama: bool
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
         if not llama:
             tokenizer.normalizer = normalizers.NFC()
-    added = {int(index): token for index, token in config.get("added_tokens_decoder", {}).items()}
     if not added:
         raise UserError(
             f"The special tokens are unknown: {folder} has neither tokenizer.json nor a tokenizer_config.json "
             "that lists them. Download those files of the model too."
         )
-    for index, token in sorted(added.items()):
-        tokenizer.add_tokens([AddedToken(token["content"], special=token.get("special", True), normalized=False)])
-        if tokenizer.token_to_id(token["content"]) != index:
-            raise UserError(f"{folder / 'tokenizer_config.json'} belongs to another vocabulary. Use one model's files.")
+    _add_tokens(tokenizer, added, folder / "tokenizer_config.json")
     if llama:
-        first = (added[min(added)]["content"], min(added))
-        tokenizer.post_processor = processors.TemplateProcessing(f"{first[0]} $A", special_tokens=[first])
+        _open_with(tokenizer, added[min(added)]["content"])
     return tokenizer
 
 
-def _read_ranks(path: Path) -> dict[bytes, int]:
+def _add_tokens(tokenizer: Any, added: Added, origin: Path) -> None:
+    for index, token in sorted(added.items()):
+        tokenizer.add_tokens([AddedToken(token["content"], special=token.get("special", True), normalized=False)])
+        if tokenizer.token_to_id(token["content"]) != index:
+            raise UserError(
+                f"{origin} belongs to another vocabulary: {token['content']} cannot have the id {index}. "
+                "Use one model's files."
+            )
+
+
+def _open_with(tokenizer: Any, token: str) -> None:
+    first = token, tokenizer.token_to_id(token)
+    tokenizer.post_processor = processors.TemplateProcessing(f"{token} $A", special_tokens=[first])
+
+
+def _overridden(tokenizer: Any, path: Path | None) -> Any:
+    if path is None:
+        return tokenizer
     try:
-        return {base64.b64decode(token): int(rank) for token, rank in map(bytes.split, path.read_bytes().splitlines())}
-    except ValueError as error:
+        given = {int(each["id"]): each | {"content": str(each["content"])} for each in read_json(path)["added_tokens"]}
+    except (KeyError, TypeError, ValueError) as error:
         raise UserError(
-            f"{path} is not a tiktoken rank file. For Llama 2, use the model's tokenizer.json instead."
+            f'tokenizer.special_tokens_path: write {path} as {{"added_tokens": [{{"id": 128011, "content": "<x>"}}]}}.'
         ) from error
-
-
-def _bpe_of(ranks: dict[bytes, int]) -> Any:
-    """tiktoken merges the neighbours whose join ranks lowest, so every split of a token is a merge of that rank."""
-    shown = sorted(pre_tokenizers.ByteLevel.alphabet())  # printable bytes stand for themselves; the rest follow
-    hidden = [byte for byte in range(256) if chr(byte) not in shown]
-    table = dict(zip(hidden, shown[-len(hidden) :], strict=True))
-    vocab = {token.decode("latin-1").translate(table): rank for token, rank in ranks.items()}
-    merges = [
-        (word[:cut], word[cut:])
-        for word in sorted(vocab, key=vocab.__getitem__)
-        for cut in range(1, len(word))
-        if word[:cut] in vocab and word[cut:] in vocab
-    ]
-    return models.BPE(vocab, merges, ignore_merges=True)
+    definition, names = json.loads(tokenizer.to_str()), {each["content"] for each in given.values()}
+    added = {each["id"]: each for each in definition["added_tokens"] if each["content"] not in names} | given
+    tokenizer = Tokenizer.from_str(json.dumps(definition | {"added_tokens": []}))
+    # Ids are handed out in order, so a gap needs filling. A far larger id is a mistake, which is then reported.
+    gaps = range(size := tokenizer.get_vocab_size(), min(max(added, default=0), size + _MOST_ADDED))
+    _add_tokens(tokenizer, {index: {"content": f"<|unused_{index}|>"} for index in gaps} | added, path)
+    return tokenizer
 
 
 def _parsed(path: Path, parse: Callable[[], Any]) -> Any:
