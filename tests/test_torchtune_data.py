@@ -4,14 +4,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 from helpers import chat, job, refused, steps, train, write_module, write_rows
 from test_llama_files import write_sentencepiece
 from test_masks import STOP, expected_ids, reference, reply, stretches, user
 from test_tokenizers import saved
+from test_torchtune import CONFIG
 
-from tunekit import instantiate
-from tunekit.compat.torchtune import translate
-from tunekit.config.registry import check_components
+from tunekit import instantiate, load_config
 from tunekit.data import chat_dataset, chat_tokenizer, hold_out
 from tunekit.errors import UserError
 
@@ -36,7 +36,8 @@ def node(path, /, **arguments):
 
 
 def native(**config):
-    return translate({"output_dir": "out", **config})[0]
+    Path("tune.yaml").write_text(yaml.safe_dump(CONFIG | config))
+    return load_config("tune.yaml")
 
 
 def built(folder, dataset, **tokenizer):
@@ -135,7 +136,6 @@ def test_default_sources(name, arguments, where):
     write_rows([chat("a", "b")])
     Path("copy/data/rl").mkdir(parents=True)
     dataset = native(dataset=node(f"datasets.{name}_dataset", **arguments))["dataset"]
-    check_components(dataset, 1)
     assert {key: dataset[key] for key in ("source", "name", "data_dir") if key in dataset} == where
 
 
