@@ -5,6 +5,7 @@
 Method
   The job       LoRA of rank 8 and alpha 16 on q, v, output and the MLP, no dropout, AdamW. The peers read the ids
                 that `tunekit check --dump` writes, in file order, so each step holds the same examples for all.
+                With --dpo, the loss is DPO's with beta 0.1, and the reference is the model with its adapters off.
   Settings      tunekit runs at its defaults. Each peer runs its own training loop, without activation checkpointing,
                 at the fastest settings that short trials find for the workload (listed in tuning.py). The choice is
                 kept in WORK_DIR/settings; delete that folder to choose again.
@@ -44,6 +45,7 @@ def parse_arguments() -> argparse.Namespace:
     add("overrides", nargs="*", metavar="key=value", help="overrides of tunekit's config")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="hub id or folder (default: %(default)s)")
     add("--data", type=Path, action="append", metavar="FILE", help="repeatable (default: three generated workloads)")
+    add("--dpo", action="store_true", help="time DPO against TRL, on --data files of preference pairs")
     add("--examples-per-step", type=int, metavar="N", help="default: 16, or 2 where rows average over 1,000 tokens")
     add("--steps", type=int, default=4, metavar="N", help="steps in a run, untimed ones included (default: 4)")
     add("--untimed-steps", type=int, default=1, metavar="N", help="default: 1; use 3 on a GPU, where code is compiled")
@@ -67,7 +69,11 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--data files need different names")
     if args.torchtune_python and not shutil.which(args.torchtune_python):
         parser.error(f"--torchtune-python: {args.torchtune_python} is not a program")
-    if args.peers:
+    if args.dpo and not (args.data and args.peers in (None, "trl")):
+        parser.error("--dpo needs --data, and its only peer is trl")
+    if args.dpo:
+        args.peers = ["trl"]
+    elif args.peers:
         args.peers = list(dict.fromkeys(args.peers.split(",")))
     else:
         args.peers = ["trl" if find_spec("trl") else "peft", "torchtune"]
@@ -110,9 +116,9 @@ def prepare(data: Path, model: str, device: str, args: argparse.Namespace, runne
     execute([*runner.tunekit("check", model, str(data), device), "--dump", str(dump)], folder / "check.log")
     lengths = [len(row["tokens"]) for row in read_lines(dump)]
     size = args.examples_per_step or (2 if mean(lengths) > 1000 else 16)
-    if len(lengths) < size * args.steps:
-        raise BenchmarkError(f"{data} has {len(lengths)} examples, too few for {args.steps} steps of {size}.")
-    return Job(model, str(data), str(dump), device, size, args.steps, args.untimed_steps, settings={}, output="")
+    if (count := len(lengths) // (1 + args.dpo)) < size * args.steps:
+        raise BenchmarkError(f"{data} has {count} examples, too few for {args.steps} steps of {size}.")
+    return Job(model, str(data), str(dump), device, size, args.steps, args.untimed_steps, {}, output="", dpo=args.dpo)
 
 
 def compare(job: Job, args: argparse.Namespace, runner: Runner, machine: dict[str, Any]) -> dict[str, Any]:
@@ -136,7 +142,7 @@ def compare(job: Job, args: argparse.Namespace, runner: Runner, machine: dict[st
 def main() -> None:
     args = parse_arguments()
     args.work_dir.mkdir(parents=True, exist_ok=True)
-    runner, model = Runner(args.overrides, args.torchtune_python), model_folder(args.model)
+    runner, model = Runner(args.overrides, args.torchtune_python, args.dpo), model_folder(args.model)
     machine = describe_machine(args.device, args.work_dir)
     files = args.data or write_workloads(args.work_dir, rows=args.steps * (args.examples_per_step or 16))
     results: dict[str, Any] = {"model": args.model, "machine": machine, "workloads": []}

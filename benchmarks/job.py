@@ -26,14 +26,19 @@ class Job:
     untimed_steps: int
     settings: dict[str, Any]
     output: str
+    dpo: bool = False  # each example is two sequences
 
     @classmethod
     def load(cls, path: str) -> "Job":
         return cls(**json.loads(Path(path).read_text()))
 
+    @property
+    def sequences_per_step(self) -> int:
+        return self.examples_per_step * (1 + self.dpo)
+
     def examples(self) -> list[tuple[list[int], list[int]]]:
-        """Token ids and unshifted labels, in file order."""
-        rows = read_lines(Path(self.dump))[: self.examples_per_step * self.steps]
+        """Each sequence's token ids and unshifted labels, in file order."""
+        rows = read_lines(Path(self.dump))[: self.sequences_per_step * self.steps]
         return [
             (row["tokens"], [token if on else IGNORE for token, on in zip(row["tokens"], row["mask"], strict=True)])
             for row in rows

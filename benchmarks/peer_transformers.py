@@ -1,11 +1,11 @@
-"""Runs one job with PEFT: under TRL's SFTTrainer (`trl JOB`) or transformers' own Trainer (`peft JOB`)."""
+"""Runs one job with PEFT: under one of TRL's trainers (`trl JOB`) or transformers' own (`peft JOB`)."""
 
 import sys
 from typing import Any
 
 import torch
 import transformers
-from job import ALPHA, LEARNING_RATE, RANK, WEIGHT_DECAY, Job, StepLog
+from job import ALPHA, IGNORE, LEARNING_RATE, RANK, WEIGHT_DECAY, Job, StepLog
 from peft import LoraConfig, get_peft_model
 
 
@@ -16,6 +16,12 @@ class Timer(transformers.TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         if "loss" in logs:  # the closing summary has none
             self.log.record(state.global_step, float(logs["loss"]))
+
+
+def pair(chosen: dict[str, list[int]], rejected: dict[str, list[int]]) -> dict[str, list[int]]:
+    start = next(index for index, label in enumerate(chosen["labels"]) if label != IGNORE)
+    replies = [[label for label in each["labels"] if label != IGNORE] for each in (chosen, rejected)]
+    return {"prompt_ids": chosen["input_ids"][:start], "chosen_ids": replies[0], "rejected_ids": replies[1]}
 
 
 def train(peer: str, job: Job) -> None:
@@ -50,7 +56,18 @@ def train(peer: str, job: Job) -> None:
         "save_strategy": "no",
         "report_to": "none",
     }
-    if peer == "trl":
+    if job.dpo:
+        from datasets import Dataset
+        from trl import DPOConfig, DPOTrainer
+
+        class OnTokenIds(DPOTrainer):
+            def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+                return dataset
+
+        pairs = Dataset.from_list([pair(*rows[start : start + 2]) for start in range(0, len(rows), 2)])
+        config = DPOConfig(**arguments, max_length=None)
+        trainer = OnTokenIds(model, args=config, train_dataset=pairs, processing_class=tokenizer, peft_config=lora)
+    elif peer == "trl":
         from datasets import Dataset
         from trl import SFTConfig, SFTTrainer
 

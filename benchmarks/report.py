@@ -23,8 +23,11 @@ def flops_per_token(job: Job) -> float:
         keys, values = (hf[f"linear_num_{each}_heads"] * hf[f"linear_{each}_head_dim"] for each in ("key", "value"))
         weights, layers = weights + recurrent * (2 * keys + 3 * values), layers - recurrent
     weights = width * (weights + layers * attention)
-    lengths = [len(tokens) for tokens, _ in job.examples()][job.untimed_steps * job.examples_per_step :]
-    return mean(4 * weights * n + 6 * layers * heads * head_dim * n**2 for n in lengths) / mean(lengths)
+    lengths = [len(tokens) for tokens, _ in job.examples()][job.untimed_steps * job.sequences_per_step :]
+    flops = mean(
+        (4 + 2 * job.dpo) * weights * n + (6 + 2 * job.dpo) * layers * heads * head_dim * n**2 for n in lengths
+    )
+    return flops / mean(lengths)
 
 
 def summarise(job: Job, rounds: dict[str, list[dict[str, float]]], product_rate: float) -> dict[str, Any]:

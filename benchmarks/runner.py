@@ -41,10 +41,12 @@ def execute(command: list[str], log: Path) -> int:
 class Runner:
     tunekit_overrides: list[str]
     torchtune_python: str | None
+    dpo: bool = False
 
     def tunekit(self, action: str, model: str, data: str, device: str, *overrides: str) -> list[str]:
+        recipe, config = ("dpo", "qwen2_5_3b_dpo") if self.dpo else ("lora_single_device", "qwen2_5_3b_lora")
         return [
-            *(sys.executable, "-m", "tunekit", action, "lora_single_device", "--config", "qwen2_5_3b_lora"),
+            *(sys.executable, "-m", "tunekit", action, recipe, "--config", config),
             *(f"base_model={model}", f"dataset.data_files={data}", f"device={device}"),
             *("shuffle=false", "val_fraction=0", *overrides, *self.tunekit_overrides),
         ]
@@ -67,7 +69,7 @@ class Runner:
         peak_rss = execute(self.command(trainer, job), output.with_name(f"{trainer}.log"))
         steps = [line for line in read_lines(output / "metrics.jsonl") if "loss" in line]
 
-        lengths, size = [len(tokens) for tokens, _ in job.examples()], job.examples_per_step
+        lengths, size = [len(tokens) for tokens, _ in job.examples()], job.sequences_per_step
         tokens = [sum(lengths[start : start + size]) for start in range(0, len(lengths), size)]
         if len(steps) != job.steps or any(step.get("tokens", n) != n for step, n in zip(steps, tokens, strict=True)):
             raise BenchmarkError(

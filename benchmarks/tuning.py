@@ -31,10 +31,10 @@ def candidates(peer: str, job: Job, rates: dict[str, float]) -> tuple[Settings, 
     # Larger batches keep a GPU busy; on a CPU they soon add only padding or masked attention.
     sizes = [n for n in (2, 4, 8, 16, 32) if job.examples_per_step % n == 0]
     for size in sizes[-3:] if cuda else sizes[:1]:
-        changes += [{"batch_size": size, "padding_free": free} for free in (False, True)]
+        changes += [{"batch_size": size, "padding_free": free} for free in (False, True)[: 2 - job.dpo]]
     if cuda:
         changes.append({"compile": True})
-    elif 4 in sizes:
+    elif 4 in sizes and not job.dpo:  # TRL's DPO has no packing
         changes.append({"batch_size": 4, "padding_free": True})
     return start, changes
 

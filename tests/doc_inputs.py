@@ -66,6 +66,7 @@ JSON_FILES = {
         "optimizer": {"_component_": "torch.optim.AdamW"},
     },
 }
+_FAMILIES = {"llama": "llama3", "Qwen3.5": "qwen3_5", "Qwen3": "qwen3", "": "qwen2"}
 _HUB_ID = re.compile(r"\b(?:Qwen|meta-llama|HuggingFaceTB|EleutherAI)/[\w.-]*\w")
 
 
@@ -81,4 +82,5 @@ def write_inputs(page_text, model_of):
     configs = [path.read_text("utf-8") for path in bundled.config_files().values()]
     for name in set(_HUB_ID.findall(" ".join([page_text, *configs]))):
         Path(name).parent.mkdir(exist_ok=True)
-        Path(name).symlink_to(model_of("llama3" if "llama" in name else "qwen3" if "Qwen3" in name else "qwen2"))
+        family = next(family for part, family in _FAMILIES.items() if part in name)
+        Path(name).symlink_to(model_of(family))

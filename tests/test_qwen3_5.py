@@ -143,7 +143,9 @@ def test_outputs_keep_the_layout_of_their_base(model_of, run_of, family):
         assert (after[key].dtype, after[key].tolist()) == (before[key].dtype, before[key].tolist())
     assert (run / "model/preprocessor_config.json").exists() == (family == "qwen3_5")
     stops = transformers.GenerationConfig.from_pretrained(run / "model").eos_token_id
-    assert "<|im_end|>" in transformers.AutoTokenizer.from_pretrained(run / "model").convert_ids_to_tokens(stops)
+    named = transformers.AutoTokenizer.from_pretrained(run / "model").convert_ids_to_tokens(stops)
+    assert named == ["<|im_end|>", "<|endoftext|>"][: 2 if family == "qwen3_5" else 1]
+    assert chat_tokenizer(base).max_seq_len == 16384
 
     examples, text_only = random_examples([70]), transformers.AutoModelForCausalLM.from_pretrained(run / "model")
     with torch.no_grad():

@@ -99,6 +99,7 @@ class ChatTokenizer:
     ) -> None:
         self.folder, self.truncation = folder, truncation
         self._config, self._model = self._read("tokenizer_config.json"), self._read("config.json")
+        self._model |= self._model.get("text_config") or {}
         self.vocabulary: Vocabulary = load_vocabulary(file, merges, special, folder, self._config)
         if special:
             self._config.pop("added_tokens_decoder", None)  # or a saved model would bring the old names back
