@@ -13,7 +13,7 @@ from tunekit.losses import Objective
 from tunekit.parallel import Engine, Reference
 from tunekit.preflight import Preflight
 from tunekit.report import Report
-from tunekit.training import Checkpoint, Evaluate, Log, PeakMemory, Progress, RunFolder, Save, Speed, Validate
+from tunekit.training import Checkpoint, Evaluate, Log, Measure, Progress, RunFolder, Save, Validate
 
 ENGINE = "device", "dtype", "compile", "enable_activation_checkpointing", "enable_activation_offloading"
 ORDER = "global_batch_size", "epochs", "max_steps", "max_steps_per_epoch", "shuffle", "seed", "drop_last", "one_pass"
@@ -50,8 +50,7 @@ def build(cfg: Config, *, objective: Objective | None = None, reference: Referen
             instantiate(cfg.profiler),
             Validate(instantiate(cfg.metrics), **cfg.pick(*VALIDATION)),
             Evaluate(instantiate(cfg.evaluators), eval_every_n_steps=cfg.eval_every_n_steps),
-            PeakMemory() if cfg.log_peak_memory_stats else None,
-            Speed(cfg.speed_window) if cfg.speed_window else None,
+            Measure(**cfg.pick("log_peak_memory_stats", "speed_window")),
             *instantiate(cfg.hooks),
             Log(instantiate(cfg.metric_logger), every_n_steps=cfg.log_every_n_steps),
             Progress(every_n_steps=cfg.log_every_n_steps),

@@ -193,7 +193,7 @@ def test_bad_steps(model_of, step, message):
     [
         ("--format hf --output full", "never overwrites"),
         ("--format hf --output full/notes", "never overwrites"),
-        ("--format hf --output full/notes/below", "Could not write"),
+        ("--format hf --output full/notes/below", "Cannot write"),
         ("--format hf --output new --merge", "--merge does not apply"),
         ("--format hf --output new --public", "Nothing is uploaded"),
         ("--format onnx --output new --dtype q8_0", "fp16"),

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from tunekit.errors import UserError
     from tunekit.launch import load_config
     from tunekit.plan import Plan
-    from tunekit.training import Trainer
+    from tunekit.training.trainer import Trainer
 
 __all__ = ["Batch", "Config", "Example", "Plan", "TokenSequence", "Trainer", "UserError", "instantiate", "load_config"]
 
@@ -19,7 +19,7 @@ _HOMES = {
     "Example": "batch",
     "Plan": "plan",
     "TokenSequence": "batch",
-    "Trainer": "training",
+    "Trainer": "training.trainer",
     "UserError": "errors",
     "instantiate": "config",
     "load_config": "launch",

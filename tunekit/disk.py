@@ -27,6 +27,15 @@ def publishing(folder: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+@contextmanager
+def writing(what: object, advice: str = "") -> Iterator[None]:
+    """Turns a failed write into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot write {what}: {error.strerror or error}. {advice}".rstrip()) from error
+
+
 def refuse_unless_free(folder: Path, setting: str) -> None:
     """What is published takes its folder's place, so that folder must be new or empty, and replaceable."""
     if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):

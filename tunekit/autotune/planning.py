@@ -9,18 +9,17 @@ from tunekit.autotune.space import LEVELS, Candidate, candidates
 from tunekit.autotune.survey import Estimate, Estimator
 from tunekit.config.search import Search
 from tunekit.errors import UserError
+from tunekit.parallel.layouts import USUAL_MACHINE
+from tunekit.parallel.planning import HEADROOM
 from tunekit.plan import DEGREES
 from tunekit.terminal import console, gigabytes, note
-
-_PER_MACHINE = 8  # devices, at the most
-_HEADROOM = 0.9  # no trial checks these estimates
 
 
 def show_layouts(estimator: Estimator, search: Search, devices: int, limit: int) -> None:
     rows = estimator.trainer.data.global_batch_size
-    per_machine = max(count for count in range(1, _PER_MACHINE + 1) if devices % count == 0)
+    per_machine = max(count for count in range(1, USUAL_MACHINE + 1) if devices % count == 0)
     groups = groupby(candidates(search, devices, per_machine, rows), lambda each: (each.layout, each.shard_stage))
-    found = dict(filter(None, (_first_to_fit(estimator, group, _HEADROOM * limit) for _, group in groups)))
+    found = dict(filter(None, (_first_to_fit(estimator, group, HEADROOM * limit) for _, group in groups)))
     for reason in dict.fromkeys(estimator.refusals.values()):
         note(f"Left out: {reason}")
     if not found:

@@ -16,7 +16,7 @@ from tunekit import bundled
 from tunekit.autotune.rules import Trial
 from tunekit.autotune.space import Candidate
 from tunekit.config.files import read_yaml
-from tunekit.disk import replace_text
+from tunekit.disk import replace_text, writing
 from tunekit.errors import UserError
 from tunekit.recorded import escaped
 from tunekit.text import read_json
@@ -66,7 +66,7 @@ def claimed(folder: Path) -> Iterator[None]:
     if not (folder / STATE).exists() and (used := [name for name in (HISTORY, BEST, LOGS) if (folder / name).exists()]):
         raise UserError(f"{folder} already holds {', '.join(used)}, which tunekit never overwrites. Set output_dir.")
     lock = FileLock(folder / ".lock")
-    with _writing(folder):
+    with writing(f"to output_dir {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire(blocking=False)
@@ -81,12 +81,12 @@ def claimed(folder: Path) -> Iterator[None]:
 def write_state(folder: Path, state: State) -> None:
     trials = [asdict(trial) | {"candidate": trial.candidate._asdict()} for trial in state.trials]
     saved = {"format_version": FORMAT_VERSION, "finished": state.finished, "identity": state.identity, "trials": trials}
-    with _writing(folder):
+    with writing(f"to output_dir {folder}"):
         replace_text(folder / STATE, json.dumps(saved, indent=1) + "\n")
 
 
 def write_log(folder: Path, number: int, text: str) -> None:
-    with _writing(folder):
+    with writing(f"to output_dir {folder}"):
         (folder / LOGS).mkdir(exist_ok=True)
         replace_text(folder / LOGS / f"{number}.log", text)
 
@@ -101,13 +101,13 @@ def write_history(folder: Path, trials: Sequence[Trial], metric: str, global_bat
         before, after = ([getattr(trial, name) for name in names] for names in plain)
         row = [trial.number, global_batch_size, *trial.candidate, *before, *map(trial.metrics.get, measured), *after]
         writer.writerow(map(_cell, row))
-    with _writing(folder):
+    with writing(f"to output_dir {folder}"):
         replace_text(folder / HISTORY, text.getvalue())
 
 
 def write_best(folder: Path, settings: Mapping[str, Any] | None) -> None:
     heading = "# The best plan that `tunekit autotune` found. A search in this folder replaces this file.\n"
-    with _writing(folder):
+    with writing(f"to output_dir {folder}"):
         if settings is None:
             (folder / BEST).unlink(missing_ok=True)
         else:
@@ -126,11 +126,3 @@ def _cell(value: Any) -> Any:
     if isinstance(value, float):
         return float(f"{value:.6g}")
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
-
-
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"Cannot write to output_dir {folder}: {error.strerror}.") from error

@@ -16,7 +16,8 @@ from tunekit.errors import UserError
 from tunekit.modules.backend import absence
 from tunekit.parallel.memory import available_memory
 from tunekit.plan import Plan
-from tunekit.training import Evaluate, Trainer
+from tunekit.training import Evaluate
+from tunekit.training.trainer import Trainer
 
 _SAMPLED_ROWS = 1024
 _USUALLY = 0.9

@@ -14,8 +14,9 @@ from tunekit.parallel.memory import is_out_of_memory, peak_memory
 from tunekit.parallel.microbatches import cut
 from tunekit.parallel.replicas import deal
 from tunekit.plan import Plan, share_count
-from tunekit.training import Hook, Trainer
+from tunekit.training import Hook
 from tunekit.training.hook import Metrics
+from tunekit.training.trainer import Trainer
 
 _UNTIMED = 2
 _SCANNED_ROWS = 4096

@@ -72,15 +72,13 @@ def _typed() -> Iterator[str]:
 )
 def report(runs: tuple[Path, ...], output: Path | None) -> None:
     """Write a run's HTML report, or compare several runs."""
-    from tunekit.disk import replace_text
+    from tunekit.disk import replace_text, writing
     from tunekit.report.page import render
 
     page = render(runs)
     output = output or (runs[0] / "report.html" if len(runs) == 1 else Path("comparison.html"))
-    try:
+    with writing(output):
         replace_text(output, page)
-    except OSError as error:
-        raise UserError(f"Cannot write {output}: {error.strerror}.") from error
     click.echo(f"Report: {output}")
 
 

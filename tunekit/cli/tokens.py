@@ -4,7 +4,7 @@ import shlex
 
 import click
 
-from tunekit.disk import publishing, refuse_unless_free, user_path
+from tunekit.disk import publishing, refuse_unless_free, user_path, writing
 from tunekit.errors import UserError
 
 
@@ -42,14 +42,9 @@ def tokenize(
     where = (data[0], None) if len(data) == 1 else (None, list(data))
     rows = open_source(*where, split=split, name=name, sample_by=sample_by)  # type: ignore[arg-type]
     records = track(rows.records(), "Tokenising", console=error_console, disable=not error_console.is_terminal)
-    try:
-        with publishing(folder.resolve()) as partial:
-            if not (written := write_token_files(records, column, tokenizer, partial, file_tokens)).tokens:
-                raise UserError(
-                    f"The column '{column}' of {', '.join(data)} holds no text. Check --column and --split."
-                )
-    except OSError as error:
-        raise UserError(f"Cannot write {folder}: {error.strerror or error}.") from error
+    with writing(folder), publishing(folder.resolve()) as partial:
+        if not (written := write_token_files(records, column, tokenizer, partial, file_tokens)).tokens:
+            raise UserError(f"The column '{column}' of {', '.join(data)} holds no text. Check --column and --split.")
     click.echo(f"Wrote {written.tokens:,} tokens of {written.documents:,} documents in {written.files:,} file(s).")
     if written.empty:
         click.echo(f"{written.empty:,} row(s) had no text, and were left out.")

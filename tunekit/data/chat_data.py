@@ -29,7 +29,7 @@ def chat_dataset(
     packed: bool = False,
     **location: Unpack[Location],
 ) -> Examples:
-    """Chats, prompts with replies, or plain text. docs/data.md describes the arguments.
+    """Chats, prompts with replies, or plain text. docs/reference.md lists the arguments.
 
     Nothing is read before the first use. Both values of `conversation_style` are recognised without it.
     """

@@ -31,7 +31,7 @@ def preference_dataset(
     skip_bad_rows: bool = False,
     **location: Unpack[Location],
 ) -> Examples:
-    """Each row gives two sequences, the chosen and then the rejected. docs/data.md describes the arguments.
+    """Each row gives two sequences, the chosen and then the rejected. docs/reference.md lists the arguments.
 
     Their targets are the replies from the first turn in which they differ.
     """

@@ -36,7 +36,7 @@ def text_dataset(
     max_blocks: Annotated[int, Gt(0)] | None = None,
     **location: Unpack[Location],
 ) -> Examples:
-    """Each row's text is put into `frame` and followed by `separator`. docs/data.md describes the arguments."""
+    """Each row's text is put into `frame` and followed by `separator`. docs/reference.md lists the arguments."""
     if frame.count("{text}") != 1:
         raise UserError(f"dataset.frame is {frame!r}, but it must hold {{text}} once, as in '{{bos}}{{text}}{{eos}}'.")
     if not (block_size := block_size or tokenizer.max_seq_len):

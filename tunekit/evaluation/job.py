@@ -10,7 +10,7 @@ from typing import Any
 
 from tunekit import world
 from tunekit.data import Loader
-from tunekit.disk import nearest_existing, replace_text, user_path
+from tunekit.disk import nearest_existing, replace_text, user_path, writing
 from tunekit.errors import UserError
 from tunekit.evaluation.evaluator import Suite
 from tunekit.generation.loading import describe_trained
@@ -82,10 +82,8 @@ class Evaluation:
             "settings": self._settings,
             "results": {name: value if math.isfinite(value) else None for name, value in results.items()},
         }
-        try:
+        with writing(file, "The results are printed above."):
             replace_text(file, json.dumps(record, indent=1, default=str) + "\n")
-        except OSError as error:
-            raise UserError(f"Cannot write {file}: {error.strerror}. The results are printed above.") from error
         console.print(f"Results: {printable(str(file))}")
 
 
@@ -97,7 +95,5 @@ def _refuse_unless_writable(file: Path) -> None:
 
 
 def _make_folder(file: Path) -> None:
-    try:
+    with writing(f"to output_dir {file.parent}"):
         file.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"Cannot write to output_dir {file.parent}: {error.strerror}.") from error

@@ -10,7 +10,7 @@ from typing import ClassVar
 import torch
 
 from tunekit.checkpoint.huggingface import merged_shapes
-from tunekit.disk import publishing, user_path
+from tunekit.disk import publishing, user_path, writing
 from tunekit.errors import UserError
 from tunekit.export.probes import Probe, Reading, compare, make_probes
 from tunekit.generation.loading import Trained
@@ -39,15 +39,12 @@ class Format(ABC):
         step = trained.checkpoint_step
         console.print(f"Exporting {f'step {step} as ' * bool(step)}{self.name} in {self._dtype(trained)} ...")
         release_freed_memory()
-        try:
-            with publishing(folder.resolve()) as partial:
-                self._write(trained, partial)
-                record = {"format_version": RECORD_VERSION, "format": self.name, "dtype": self._dtype(trained)}
-                write_json(partial / RECORD, record | {"checkpoint": step} | self._verify(trained, partial))
-                if finish:
-                    finish(partial)
-        except OSError as error:
-            raise UserError(f"Could not write {folder}: {error.strerror or error}.") from error
+        with writing(folder), publishing(folder.resolve()) as partial:
+            self._write(trained, partial)
+            record = {"format_version": RECORD_VERSION, "format": self.name, "dtype": self._dtype(trained)}
+            write_json(partial / RECORD, record | {"checkpoint": step} | self._verify(trained, partial))
+            if finish:
+                finish(partial)
         console.print(printable(f"Saved {folder}\n{self._usage(trained, folder)}"))
 
     def check(self, trained: Trained) -> None:

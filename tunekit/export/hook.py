@@ -8,18 +8,20 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import psutil
+import torch
 
+from tunekit import world
 from tunekit.adapters.swap import adapters
 from tunekit.disk import refuse_unless_free
 from tunekit.errors import UserError
 from tunekit.export.base import RECORD, Format
 from tunekit.generation.loading import Trained, describe_trained
 from tunekit.modules.backend import dtype_name
+from tunekit.parallel.memory import available_memory
 from tunekit.terminal import gigabytes, warn
 
 if TYPE_CHECKING:
-    from tunekit.training import Trainer
+    from tunekit.training.trainer import Trainer
 
 _RUN_FOLDERS = ("adapter", "model", "checkpoints")
 
@@ -36,7 +38,7 @@ class Export:
 
     def check_needs(self, trainer: Trainer) -> None:
         """The part of the check that does not depend on what the disk holds."""
-        roots = (trainer.folder.path, trainer.checkpointer.output_dir or trainer.folder.path)
+        roots = (trainer.folder.path, trainer.results)
         taken = [(root / name).resolve() for root in roots for name in _RUN_FOLDERS]
         for number, step in enumerate(self._steps):
             folder, setting = _folder(step, trainer), f"export.{number}.output_dir"
@@ -46,7 +48,7 @@ class Export:
             step.check(_trained(trainer))
         if self._steps and trainer.engine.chosen.split:
             size = sum(each.numel() for each in trainer.model.parameters()) * trainer.engine.backend.weights.itemsize
-            if size > psutil.virtual_memory().available:
+            if size > (available_memory(torch.device("cpu")) or 0) * world.local_size():
                 raise UserError(
                     f"Exporting loads the whole model, {gigabytes(size)}, which this machine's memory cannot hold. "
                     "Set export=[], and run `tunekit export` on a larger one."
@@ -78,13 +80,13 @@ class Export:
 
 def _trained(trainer: Trainer) -> Trained:
     engine, folder, checkpointer = trainer.engine, trainer.folder, trainer.checkpointer
-    adapter = (checkpointer.output_dir or folder.path) / "adapter" if adapters(engine.model) else None
+    adapter = trainer.results / "adapter" if adapters(engine.model) else None
     return Trained(engine.model, engine.backend, trainer.tokenizer, checkpointer, folder.settings, adapter)
 
 
 def _reloaded(trainer: Trainer) -> Trained:
     """A split model as it was saved, whole on the leader's CPU."""
-    root = trainer.checkpointer.output_dir or trainer.folder.path
+    root = trainer.results
     saved = root / ("adapter" if adapters(trainer.model) else "model")
     trained = describe_trained(saved, None, "cpu", dtype_name(trainer.engine.backend.weights))
     trained.load()

@@ -9,7 +9,7 @@ from typing import Any
 from tunekit.data.columns import Column, read_columns
 from tunekit.data.messages import read_tools, read_turns
 from tunekit.data.sources import Record, open_source
-from tunekit.disk import user_path
+from tunekit.disk import user_path, writing
 from tunekit.errors import UserError
 from tunekit.generation.generator import Generator
 from tunekit.generation.sampling import Sampling
@@ -51,13 +51,13 @@ class Answers:
         if self._prompts_file is None and self._output is None:
             console.print(printable(next(replies).text))
             return
-        try:
-            with self._output.open("x", encoding="utf-8") if self._output else nullcontext(sys.stdout) as file:
-                for record, reply in zip(records, replies, strict=True):
-                    line = record.row | {"reply": reply.text, "stopped": reply.stopped}
-                    print(json.dumps(line, ensure_ascii=False), file=file, flush=True)
-        except OSError as error:
-            raise UserError(f"Cannot write {self._output or 'the replies'}: {error.strerror}.") from error
+        with (
+            writing(self._output or "the replies"),
+            self._output.open("x", encoding="utf-8") if self._output else nullcontext(sys.stdout) as file,
+        ):
+            for record, reply in zip(records, replies, strict=True):
+                line = record.row | {"reply": reply.text, "stopped": reply.stopped}
+                print(json.dumps(line, ensure_ascii=False), file=file, flush=True)
         if self._output:
             console.print(f"Wrote {len(records):,} replies to {self._output}")
 

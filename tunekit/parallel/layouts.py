@@ -14,7 +14,7 @@ from tunekit.models.decoder import Decoder
 from tunekit.models.spec import ModelSpec
 from tunekit.plan import DEGREES, Plan, share_count
 
-_USUAL_MACHINE = 8  # devices
+USUAL_MACHINE = 8  # devices
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,4 +133,4 @@ def _obstacle(layout: Layout, model: Decoder, elementwise: bool) -> str | None:
 
 
 def _machine_size() -> int:
-    return world.local_size() if world.size() > 1 else _USUAL_MACHINE
+    return world.local_size() if world.size() > 1 else USUAL_MACHINE

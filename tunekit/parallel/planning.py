@@ -18,7 +18,7 @@ _BUDGETS = [256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288,
 _SLOWDOWN: dict[Recompute, float] = {"none": 1, "product": 1.1, "attention": 1.2, "layer": 1.5}
 _FAR = 4  # times the cost of sending weights within a machine
 _TOLERANCE = 1.05
-_HEADROOM = 0.9
+HEADROOM = 0.9
 _PRICE_PER_BYTE = 0.05 / 1e9  # a gigabyte saved is worth 5% of the speed
 
 
@@ -77,7 +77,7 @@ def choose_plan(
                 peak = held.device + activation_memory(model, backend, fullest[budget], level, layout, most)
                 chosen = Chosen(budget, plan.share_prefixes, level, int(peak), **vars(layout))
                 options.append((costs[budget] * _SLOWDOWN[level] * _TOLERANCE**number, chosen))
-    fitting = [each for each in options if available is None or each[1].peak_memory_bytes <= _HEADROOM * available]
+    fitting = [each for each in options if available is None or each[1].peak_memory_bytes <= HEADROOM * available]
     if not fitting:
         return min((chosen for _, chosen in options), key=lambda chosen: chosen.peak_memory_bytes)
     return min(fitting, key=lambda each: (each[1].offload, each[0]))[1]

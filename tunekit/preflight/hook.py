@@ -4,7 +4,8 @@ from dataclasses import asdict
 
 from tunekit.preflight.display import show_summary, show_warnings
 from tunekit.preflight.report import examine
-from tunekit.training import Hook, Trainer
+from tunekit.training import Hook
+from tunekit.training.trainer import Trainer
 
 
 class Preflight(Hook):

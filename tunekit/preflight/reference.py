@@ -6,7 +6,7 @@ from tunekit.data import chat_tokenizer
 from tunekit.data.vocabulary import Vocabulary
 from tunekit.errors import UserError
 from tunekit.hub import has_weights
-from tunekit.training import Trainer
+from tunekit.training.trainer import Trainer
 
 
 def check_reference(trainer: Trainer, *, download: bool) -> str | None:

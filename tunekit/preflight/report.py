@@ -16,7 +16,7 @@ from tunekit.parallel.memory import available_memory
 from tunekit.preflight.reference import check_reference
 from tunekit.preflight.stop_token import unlearnable_stop
 from tunekit.terminal import gigabytes
-from tunekit.training import Trainer
+from tunekit.training.trainer import Trainer
 
 _BINS = 10
 

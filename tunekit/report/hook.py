@@ -5,7 +5,8 @@ import json
 from tunekit.disk import replace_text
 from tunekit.report.page import FINDINGS_FILE, FORMAT_VERSION, render, shorten
 from tunekit.terminal import console, printable, warn
-from tunekit.training import Hook, Trainer
+from tunekit.training import Hook
+from tunekit.training.trainer import Trainer
 
 
 class Report(Hook):

@@ -5,11 +5,10 @@ from tunekit.training.evaluate import Evaluate
 from tunekit.training.folder import RunFolder
 from tunekit.training.hook import Hook
 from tunekit.training.logs import Log
-from tunekit.training.profiling import PeakMemory, Profiler, Speed
+from tunekit.training.profiling import Measure, Profiler
 from tunekit.training.progress import Progress
 from tunekit.training.save import Save
 from tunekit.training.trackers import TensorBoardLogger, WandBLogger
-from tunekit.training.trainer import Trainer
 from tunekit.training.validate import Validate
 
 __all__ = [
@@ -17,14 +16,12 @@ __all__ = [
     "Evaluate",
     "Hook",
     "Log",
-    "PeakMemory",
+    "Measure",
     "Profiler",
     "Progress",
     "RunFolder",
     "Save",
-    "Speed",
     "TensorBoardLogger",
-    "Trainer",
     "Validate",
     "WandBLogger",
 ]

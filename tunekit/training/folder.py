@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from tunekit import world
 from tunekit.checkpoint.state import saved_checkpoints
-from tunekit.disk import nearest_existing, remove, user_path
+from tunekit.disk import nearest_existing, remove, user_path, writing
 from tunekit.errors import UserError
 from tunekit.recorded import record_settings, recorded_settings
 from tunekit.terminal import gigabytes
@@ -133,10 +133,8 @@ class RunFolder:
         # And with save_overwrite, trying that file would erase this run.
         settings = self.settings | ({"resume_from_checkpoint": False} if self.resume is True else {})
         settings |= {"save_overwrite": False} if self._overwrite else {}
-        try:
+        with writing(f"to output_dir {self.path}"):
             record_settings(self.path, settings if self.settings else recorded_settings(self.path) or {})
-        except OSError as error:
-            raise UserError(f"Cannot write to output_dir {self.path}: {error.strerror}.") from error
 
     def how_to_resume(self) -> str:
         if self.recipe is None:

@@ -16,24 +16,21 @@ from tunekit.training.hook import Hook, Metrics
 from tunekit.training.trainer import Trainer
 
 
-class PeakMemory(Hook):
-    """Adds `peak_memory_bytes` to each step's metrics: that of the fullest process."""
+class Measure(Hook):
+    """Adds to each step's metrics the fullest process's peak memory, and the speed over `speed_window` steps."""
+
+    def __init__(self, *, log_peak_memory_stats: bool = True, speed_window: int | None = None) -> None:
+        self._memory = log_peak_memory_stats
+        self._recent: deque[tuple[int, float]] = deque(maxlen=speed_window or 0)
 
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
-        metrics["peak_memory_bytes"] = max(world.gathered(peak_memory(trainer.engine.backend.device)))
-
-
-class Speed(Hook):
-    """Adds `tokens_per_second_per_device` and `steps_per_second`, over the last `window` steps."""
-
-    def __init__(self, window: int) -> None:
-        self._recent: deque[tuple[int, float]] = deque(maxlen=window)
-
-    def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
+        if self._memory:
+            metrics["peak_memory_bytes"] = max(world.gathered(peak_memory(trainer.engine.backend.device)))
         self._recent.append((metrics["tokens"], metrics["seconds"]))
-        tokens, seconds = map(sum, zip(*self._recent, strict=True))
-        metrics["tokens_per_second_per_device"] = tokens / seconds / world.size()
-        metrics["steps_per_second"] = len(self._recent) / seconds
+        if self._recent:
+            tokens, seconds = map(sum, zip(*self._recent, strict=True))
+            metrics["tokens_per_second_per_device"] = tokens / seconds / world.size()
+            metrics["steps_per_second"] = len(self._recent) / seconds
 
 
 class Profiler(Hook):

@@ -7,7 +7,7 @@ from pathlib import Path
 from tunekit import world
 from tunekit.adapters.swap import adapters
 from tunekit.checkpoint.huggingface import Fetch
-from tunekit.disk import publishing, remove
+from tunekit.disk import publishing, remove, writing
 from tunekit.errors import UserError
 from tunekit.models.decoder import Decoder
 from tunekit.parallel.memory import release_freed_memory
@@ -27,7 +27,7 @@ class Save(Hook):
             return
         if self._adapter_only and not adapters(trainer.model):
             raise UserError("This model has no adapter, so nothing would be saved. Remove save_adapter_weights_only.")
-        root = trainer.checkpointer.output_dir or trainer.folder.path
+        root = trainer.results
         if _is_taken(root, trainer):
             raise UserError(f"{root} already holds adapter/ or model/. Set checkpointer.output_dir to a new folder.")
         frozen_size = 0 if self._adapter_only else trainer.engine.backend.weights.itemsize
@@ -41,12 +41,12 @@ class Save(Hook):
                 self._write(trainer, trainer.engine.placement.outline, fetch)
 
     def _write(self, trainer: Trainer, model: Decoder, fetch: Fetch | None) -> None:
-        root = trainer.checkpointer.output_dir or trainer.folder.path
+        root = trainer.results
         if _is_taken(root, trainer):
             warn(f"Another run has saved to {root} meanwhile, so this one saves to {trainer.folder.path}.")
             root = trainer.folder.path
         if adapters(trainer.model):
-            with _writing(root / "adapter", trainer) as folder:
+            with _saving(root / "adapter", trainer) as folder:
                 trainer.checkpointer.save_adapter(model, folder, fetch)
             if model.spec.nested:
                 note(
@@ -56,7 +56,7 @@ class Save(Hook):
         if self._adapter_only:
             remove(root / "model")  # that of a shorter run would no longer match the adapter
             return
-        with _writing(root / "model", trainer) as folder:
+        with _saving(root / "model", trainer) as folder:
             trainer.checkpointer.save_model(
                 model, folder, trainer.tokenizer.stop_ids, trainer.engine.backend.weights, fetch
             )
@@ -74,15 +74,10 @@ def _main_output(trainer: Trainer) -> str:
 
 
 @contextmanager
-def _writing(path: Path, trainer: Trainer) -> Iterator[Path]:
-    try:
-        with publishing(path) as folder:
-            yield folder
-            trainer.tokenizer.save(folder)
-            if path.parent != trainer.folder.path and path.name == _main_output(trainer):
-                trainer.folder.sign(folder)
-    except OSError as error:
-        raise UserError(
-            f"Could not write {path}: {error.strerror or error}. Make room. {trainer.folder.how_to_resume()}"
-        ) from error
+def _saving(path: Path, trainer: Trainer) -> Iterator[Path]:
+    with writing(path, f"Make room. {trainer.folder.how_to_resume()}"), publishing(path) as folder:
+        yield folder
+        trainer.tokenizer.save(folder)
+        if path.parent != trainer.folder.path and path.name == _main_output(trainer):
+            trainer.folder.sign(folder)
     console.print(f"Saved {path}")

@@ -21,8 +21,8 @@ class WandBLogger(Hook):
 
     def __init__(
         self,
-        project: str = "tunekit",
         *,
+        project: str = "tunekit",
         entity: str | None = None,
         group: str | None = None,
         name: str | None = None,
@@ -91,13 +91,13 @@ class WandBLogger(Hook):
 class TensorBoardLogger(Hook):
     """Writes event files to `log_dir`, by default `tensorboard/` in the run's folder."""
 
-    def __init__(self, log_dir: str | Path | None = None) -> None:
+    def __init__(self, *, log_dir: str | Path | None = None) -> None:
         self._log_dir = log_dir
         self._writer: Any = None
 
     def check(self, trainer: Trainer) -> None:
         if importlib.util.find_spec("tensorboard") is None:
-            raise UserError("metric_logger needs TensorBoard. Install it with `pip install tensorboard`.")
+            raise UserError("metric_logger needs TensorBoard. Run: pip install 'tunekit[tensorboard]'")
 
     def on_start(self, trainer: Trainer) -> None:
         from torch.utils.tensorboard import SummaryWriter

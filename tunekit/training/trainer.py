@@ -85,6 +85,11 @@ class Trainer:
         return len(self.data)
 
     @property
+    def results(self) -> Path:
+        """The folder that gets adapter/ and model/."""
+        return self.checkpointer.output_dir or self.folder.path
+
+    @property
     def is_last_step(self) -> bool:
         return self.stopping or self.step == self.total_steps
 
