@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("options", [{}, {"flex": False}, {"compile": True}, {"offload": True}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"flex": False, "fla": False}, {"compile": True}, {"offload": True}], ids=str)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-3), ("bf16", 0.1), ("fp16", 0.05)])
 def test_gradients_equal_those_on_the_cpu(model_of, family, options, dtype, tolerance, capsys):
     torch.compiler.reset()
@@ -45,6 +45,11 @@ def test_a_step_never_waits_for_the_device(model_of):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert sums["loss"].isfinite()
+
+
+def test_flash_linear_attention_passes_its_trial(model_of):
+    pytest.importorskip("fla")
+    assert loaded_engine(model_of("qwen3_5"), device="cuda", dtype="bf16").backend.fla
 
 
 def test_a_run_learns(model_of):

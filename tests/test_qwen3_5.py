@@ -69,7 +69,8 @@ def fla_of(leaks):
     """Stands in for the library, which needs a GPU: transformers' token-by-token rule behind its signature."""
 
     def rule(q, k, v, g, beta, *, initial_state, cu_seqlens, cu_seqlens_cpu, **options):
-        parts = []
+        parts, group = [], v.shape[2] // q.shape[2]
+        q, k = q.repeat_interleave(group, 2), k.repeat_interleave(group, 2)
         for (start, stop), state in zip(pairwise(cu_seqlens.tolist()), initial_state, strict=True):
             first = parts[-1][1] if leaks and parts else state[None]
             inputs = (each[:, start:stop] for each in (q, k, v, g, beta))

@@ -137,8 +137,7 @@ def _fused(
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     qk, v = F.silu(convolve(x, taps)).to(x.dtype).split(heads.channels, -1)
-    # Early releases of the library need as many key heads as value heads.
-    q, k = qk.unflatten(-1, (2, heads.keys, -1)).repeat_interleave(heads.values // heads.keys, 3).unbind(2)
+    q, k = qk.unflatten(-1, (2, heads.keys, -1)).unbind(2)
     output, last = chunk_gated_delta_rule(
         q,
         k,
