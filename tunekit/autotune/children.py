@@ -106,7 +106,7 @@ def _child(
     with (
         (folder / "log").open("wb") if logged else nullcontext() as log,
         subprocess.Popen(
-            [sys.executable, "-u", "-m", "tunekit.cli.child", str(folder)],
+            [sys.executable, "-u", "-P", "-m", "tunekit.cli.child", str(folder)],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,

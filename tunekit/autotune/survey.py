@@ -83,10 +83,10 @@ def survey(recipe: str, config: str, candidates: Sequence[Candidate], neighbours
     estimates = {each: estimate for each in candidates if (estimate := estimator.estimate(each))}
     if estimates:
         trainer.checkpointer.check(trainer.model)
-    free = available_memory(device)
+    free, size = available_memory(device), sum(each.numel() for each in trainer.model.parameters())
     facts: dict[str, Any] = {
         "the training data": trainer.data.dataset.fingerprint(),
-        "the model's shape": repr(trainer.model.spec),
+        "the model's shape": f"{trainer.model.spec.layers} layers, {size:,} parameters",
         "the device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
     }
     missing = [line for hook in trainer.hooks if isinstance(hook, Evaluate) for line in hook.missing()]

@@ -15,6 +15,7 @@ from tunekit.hub import is_hub_id
 _DATA = ("dataset", "dataset_val", "val_fraction")
 _TRAINING = (
     *("model", "tokenizer", "loss", "optimizer", "lr_scheduler", "clip_grad_norm"),
+    *("ref_checkpointer", "teacher_model", "kd_loss", "kd_ratio"),
     *("global_batch_size", "epochs", "max_steps", "seed", "dtype"),
 )
 _PATHS = ("data_files", "paths", "data_dir", "path", "merges_file", "chat_template")

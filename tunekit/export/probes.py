@@ -109,7 +109,7 @@ def _distance(first: Tensor, second: Tensor) -> float:
 @torch.no_grad()
 def _log_probs(trained: Trained, prompt: list[int], reply: list[int]) -> Tensor:
     """With fp32 products, so that the gap is the export's rounding and not the reference's."""
-    backend = replace(trained.backend, compute=torch.float32, flex=False, compile=False, offload=False)
+    backend = replace(trained.backend.plain(), compute=torch.float32)
     sequence = TokenSequence(np.array(prompt + reply), np.arange(len(prompt + reply)) >= len(prompt))
     batch = build_batch([Example([sequence])], multiple=backend.multiple)
     mixing = tree_mixing(batch, backend)

@@ -44,9 +44,7 @@ class Generator:
         # FSDP2 keeps tensors from its first pass, which must not be inference tensors.
         self._steps = (torch.no_grad() if _forward else torch.inference_mode())(self._next_tokens)
         self._model, self._tokenizer, self.system = model, tokenizer, system
-        self._backend = replace(
-            backend, flex=False, compile=False, offload=False, fla=False
-        )  # a prompt is not worth compiling
+        self._backend = backend.plain()  # a prompt is not worth compiling
         self._stops = set(tokenizer.stop_ids)
 
     def generate(

@@ -11,6 +11,13 @@ from tunekit.plan import DEVICE
 from tunekit.terminal import note
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+# A backend's switches, in the order in which each builds on those before it
+FAST_PATHS = {
+    "offload": "activation offloading",
+    "flex": "fused attention",
+    "fla": "flash-linear-attention",
+    "compile": "torch.compile",
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,10 @@ class Backend:
     offload: bool = False  # kept activations wait in the host's memory
     fla: bool = False  # flash-linear-attention's kernel for recurrent layers, in place of the portable chunks
     two_heads: bool = False  # a teacher's logits exist beside the model's
+
+    def plain(self) -> "Backend":
+        """Without the kernels and the tricks that only pay in training."""
+        return replace(self, **dict.fromkeys(FAST_PATHS, False))  # type: ignore[arg-type]
 
     @property
     def saved(self) -> torch.dtype:

@@ -14,7 +14,7 @@ from tunekit.adapters.swap import adapters
 from tunekit.batch import Example, TokenSequence, build_batch
 from tunekit.errors import UserError
 from tunekit.models.decoder import Decoder
-from tunekit.modules.backend import Backend
+from tunekit.modules.backend import FAST_PATHS, Backend
 from tunekit.modules.head import target_log_probs
 from tunekit.modules.mixing import tree_mixing
 from tunekit.parallel.memory import is_out_of_memory
@@ -23,22 +23,13 @@ from tunekit.terminal import warn
 
 # Relative error allowed in scores and gradients. A wrong mask or kernel gives errors near 1.
 _TOLERANCE = {torch.float32: 0.05, torch.bfloat16: 0.3, torch.float16: 0.3}
-# What may be given up, in the order in which each builds on those before it.
-_FAST = {
-    "compute": "16-bit products",
-    "offload": "activation offloading",
-    "flex": "fused attention",
-    "fla": "flash-linear-attention",
-    "compile": "torch.compile",
-}
-_FLAGS = list(_FAST)[1:]
 
 
 def working_backend(model: Decoder, wanted: Backend, recompute: Recompute = "none") -> Backend:
     """`wanted`, less whatever fails or disagrees with plain fp32 products."""
     if not needs_trial(wanted):
         return wanted
-    backend = _changed(wanted, dict.fromkeys(_FLAGS, False) | {"compute": torch.float32})
+    backend = replace(wanted.plain(), compute=torch.float32)
     expected = cache(partial(_probe, model, backend, recompute))
 
     @cache
@@ -54,7 +45,8 @@ def working_backend(model: Decoder, wanted: Backend, recompute: Recompute = "non
 
     if wanted == backend or not fault(wanted):
         return wanted
-    for field, name in _FAST.items():  # one at a time, so that only the faulty ones are lost
+    # One at a time, so that only the faulty ones are lost.
+    for field, name in ({"compute": "16-bit products"} | FAST_PATHS).items():
         if (faster := _changed(backend, {field: getattr(wanted, field)})) != backend and (reason := fault(faster)):
             warn(f"A trial batch on {backend.device} {reason}. Going on without {name}.")
         else:
@@ -63,7 +55,7 @@ def working_backend(model: Decoder, wanted: Backend, recompute: Recompute = "non
 
 
 def needs_trial(backend: Backend) -> bool:
-    return backend.device.type != "cpu" or backend.compile or backend.flex or backend.fla
+    return backend.device.type != "cpu" or backend != backend.plain()
 
 
 def agreed(backend: Backend) -> Backend:
@@ -72,7 +64,9 @@ def agreed(backend: Backend) -> Backend:
     if len({one.weights for one in each}) > 1:
         raise UserError("The processes differ in dtype, but they share one model. Set the same dtype on every machine.")
     compute = torch.float32 if any(one.compute != backend.compute for one in each) else backend.compute
-    return _changed(backend, {name: all(getattr(one, name) for one in each) for name in _FLAGS} | {"compute": compute})
+    return _changed(
+        backend, {name: all(getattr(one, name) for one in each) for name in FAST_PATHS} | {"compute": compute}
+    )
 
 
 def _changed(backend: Backend, fields: Mapping[str, Any]) -> Backend:
