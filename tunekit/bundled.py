@@ -1,6 +1,7 @@
 """Finds the recipes, configs and sample data that ship with tunekit."""
 
 import os
+import re
 from importlib.resources import files
 from pathlib import Path
 
@@ -11,7 +12,34 @@ RECIPES = Path(str(files("tunekit.recipes")))
 DEFAULTS = CONFIGS / "defaults.yaml"
 SAMPLES = CONFIGS / "samples"
 
-RECIPE_ALIASES = {"lora_finetune_single_device": "lora_single_device"}  # torchtune's names
+# torchtune's names
+RECIPE_ALIASES = {
+    "lora_finetune_single_device": "lora_single_device",
+    "lora_finetune_distributed": "lora_distributed",
+    "lora_finetune_fsdp2": "lora_distributed",
+    "full_finetune_single_device": "full_single_device",
+    "full_finetune_distributed": "full_distributed",
+    "lora_dpo_single_device": "dpo",
+    "lora_dpo_distributed": "dpo",
+    "full_dpo_distributed": "dpo",
+    "knowledge_distillation_single_device": "distill",
+    "knowledge_distillation_distributed": "distill",
+    "dev/generate_v2": "generate",
+    "dev/generate_v2_distributed": "generate",
+    "eleuther_eval": "evaluate",
+}
+_NOT_BUNDLED = {
+    r"ppo_full_finetune_single_device": "tunekit does not support PPO. For preference data it has the recipe dpo.",
+    r"dev/\w*grpo\w*": "tunekit does not support GRPO. For preference data it has the recipe dpo.",
+    r"qat_\w+": "tunekit does not support quantisation-aware training. For QLoRA, set model.quantize_base=true.",
+    r"quantize": "tunekit has no such recipe. `tunekit export --format gguf --dtype q8_0` quantises a model.",
+    r"dev/early_exit\w+": "tunekit does not support early-exit training.",
+    r"dev/\w+_multi_dataset": "tunekit needs no recipe for that: with any of them, `dataset` may be a list.",
+    r"(code_)?(llama|qwen)[\d_]+/[\w.]+|generation|eleuther_evaluation": (
+        "tunekit does not ship torchtune's configs. Give the path of a copy, which `tune cp` makes, or take one of "
+        "those in `tunekit ls`."
+    ),
+}
 
 
 def recipe_files() -> dict[str, Path]:
@@ -37,5 +65,7 @@ def _find(name: str, suffix: str, kind: str, bundled: dict[str, Path]) -> Path:
             return Path(path)
     stem = name.removesuffix(suffix)
     if stem not in bundled:
+        for reason in (reason for pattern, reason in _NOT_BUNDLED.items() if re.fullmatch(pattern, name)):
+            raise UserError(f"'{name}' is a name of torchtune's, and {reason}")
         raise UserError(f"There is no file or bundled {kind} named '{name}'. {suggest(stem, bundled)}")
     return bundled[stem]

@@ -4,7 +4,7 @@ import copy
 import importlib.util
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -49,17 +49,20 @@ def load_config(
 
     `overrides` are `key=value` and `~key` strings. `defaults` adds a recipe's own top-level keys.
     """
-    return _load(path, overrides, _defaults(defaults), world.size()).complete().announced()
+    return _load(path, overrides, defaults, world.size()).complete().announced()
 
 
-def check_config(path: str | Path, overrides: Iterable[str] = (), defaults: Mapping[str, Any] | None = None) -> None:
+def check_config(path: str | Path, overrides: Sequence[str] = (), recipe: str | None = None) -> None:
     """As `load_config`, but the paths that it looks for need not exist here."""
-    _load(path, overrides, _defaults(defaults), 1).announced()
+    recipe = recipe or settings.recipe_for(_read(bundled.find_config(str(path)), overrides)[1])
+    load_for(load_recipe(recipe), str(path), overrides, 1).announced()
 
 
 def load_for(recipe: ModuleType, config: str, overrides: Iterable[str], processes: int) -> Loaded:
     """The config as the recipe would get it in a run of so many processes."""
-    return _load(config, overrides, _defaults(getattr(recipe, "DEFAULTS", None)), processes)
+    path = Path(str(recipe.__file__))
+    name = path.stem if path.parent == bundled.RECIPES else None
+    return _load(config, overrides, getattr(recipe, "DEFAULTS", None), processes, name)
 
 
 def load_recipe(name: str) -> ModuleType:
@@ -70,7 +73,15 @@ def load_recipe(name: str) -> ModuleType:
     if path.parent != bundled.RECIPES:
         sys.path.append(str(path.parent.resolve()))  # like any script, it may import its neighbours
     recipe = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(recipe)
+    try:
+        spec.loader.exec_module(recipe)
+    except ModuleNotFoundError as error:
+        if error.name != "torchtune":
+            raise
+        raise UserError(
+            f"{path} is one of torchtune's recipes, which need torchtune. Run its config with the bundled recipe of "
+            "the same name, or carry your changes over to a copy: `tunekit cp lora_single_device .`"
+        ) from error
     if not callable(getattr(recipe, "build", None)):
         raise UserError(f"{path} has no function build(cfg). `tunekit cp lora_single_device .` gives one to edit.")
     return recipe
@@ -93,9 +104,22 @@ def build_loaded(recipe_name: str, recipe: ModuleType, loaded: Loaded) -> Any:
         raise UserError(f"{recipe_name} runs in one process. Remove the flags before it.")
     if ignored := loaded.chosen.intersection(unread_keys(cfg)):
         raise UserError(f"The recipe {recipe_name} never reads '{min(ignored)}'. Remove it, or read it in the recipe.")
+    if surprise := _what_is_trained(Path(recipe_name).name, run):
+        note(surprise)
     if hasattr(folder := getattr(run, "folder", None), "recipe"):
         folder.recipe = recipe_name  # type: ignore[union-attr]  # for the command that resumes
     return run
+
+
+def _what_is_trained(recipe_name: str, run: Any) -> str | None:
+    """A note where the recipe's name says one thing and the config's model, which decides, another."""
+    if not recipe_name.startswith(("lora_", "full_")) or not hasattr(run, "model"):
+        return None
+    adapted = any(".lora_" in name for name, _ in run.model.named_parameters())
+    if adapted == recipe_name.startswith("lora_"):
+        return None
+    what = "has adapters, so only those are" if adapted else "has no adapters, so every weight is"
+    return f"The config's model {what} trained, though the recipe is {recipe_name}."
 
 
 def _defaults(recipe_defaults: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -104,8 +128,8 @@ def _defaults(recipe_defaults: Mapping[str, Any] | None) -> dict[str, Any]:
     return files.read_yaml(bundled.DEFAULTS) | copy.deepcopy(dict(recipe_defaults or {}))
 
 
-def _load(name: str | Path, overrides: Iterable[str], defaults: dict[str, Any], processes: int) -> Loaded:
-    path = bundled.find_config(str(name))
+def _read(path: Path, overrides: Iterable[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The config as it is written, and with the overrides."""
     written = read_json(path) if path.suffix.lower() == ".json" else files.read_yaml(path)
     if kind := foreign_kind(written):
         raise UserError(f"{path} is {kind}. Convert it first: tunekit import {path} --output CONFIG.yaml")
@@ -113,22 +137,32 @@ def _load(name: str | Path, overrides: Iterable[str], defaults: dict[str, Any], 
         written |= {key: _refer_to_base(written[key], str(base)) for key in _MODEL_KEYS if key in written}
     values = copy.deepcopy(written)
     files.apply_overrides(values, overrides)
+    return written, values
+
+
+def _load(
+    name: str | Path,
+    overrides: Iterable[str],
+    recipe_defaults: Mapping[str, Any] | None,
+    processes: int,
+    bundled_recipe: str | None = None,
+) -> Loaded:
+    path, defaults = bundled.find_config(str(name)), _defaults(recipe_defaults)
+    written, values = _read(path, overrides)
     overridden = {key for key in values if values[key] != written.get(key)}
 
     in_use = files.variables(defaults | values)
     variables = in_use | files.variables(written)  # an override may replace a variable's only use
     foreign = torchtune.is_torchtune(values)
-    _check_keys(values, defaults, {*variables, *(torchtune.KEYS if foreign else ())})
+    _check_keys(values, defaults, variables | (torchtune.own_keys(values, bundled_recipe) if foreign else set()))
     if values.get("base_model") is not None and "base_model" not in in_use and values.get("model"):
         raise UserError(
             f"base_model={values['base_model']} would have no effect, because nothing in {path} refers to "
             "${base_model}. Remove it, and name the model under model, tokenizer and checkpointer."
         )
 
-    resolved, missing = files.resolve(
-        settings.with_defaults(values, defaults | (torchtune.DEFAULTS if foreign else {})), str(path)
-    )
-    native, notes = torchtune.translate(resolved)
+    values, notes = torchtune.translate(values, defaults, str(path)) if foreign else (values, [])
+    native, missing = files.resolve(settings.with_defaults(values, defaults), str(path))
     if native["load_path"]:
         native |= _drawn(native, user_path(str(native["load_path"])).resolve().parent.parent)
     if native["resume_from_checkpoint"]:

@@ -96,7 +96,7 @@ def download(repo: str, output_dir: Path | None, hf_token: str | None, ignore_pa
 @click.option("--output", required=True, metavar="CONFIG.yaml")
 @click.option("-f", "--force", is_flag=True, help="Replace the output if it exists.")
 def import_config(file: str, output: str, force: bool) -> None:
-    """Turn an Olive, Paddle auto-tuner or OLMo file into a native config."""
+    """Turn a torchtune, Olive, Paddle auto-tuner or OLMo file into a native config."""
     from tunekit.compat.importing import import_file
     from tunekit.disk import replace_text
     from tunekit.launch import check_config
@@ -107,7 +107,7 @@ def import_config(file: str, output: str, force: bool) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         replace_text(trial := Path(scratch, "imported.yaml"), imported.text())
         try:
-            check_config(trial)
+            check_config(trial, recipe=imported.recipe)
         except UserError as error:
             raise UserError(f"Cannot import {source}, because in its native form {error}") from error
     if target.exists() and (not force or target.samefile(source)):

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tunekit import bundled
 from tunekit.cli import torchrun
 from tunekit.errors import UserError
 
@@ -104,14 +103,12 @@ def check(recipe: str, config: str, overrides: tuple[str, ...], as_json: bool, d
 @click.command()
 @click.argument("config")
 @_overrides
-@click.option("--recipe", help="A recipe whose own keys the config may use.")
+@click.option("--recipe", help="A recipe whose own keys the config may use; by default, the bundled one that they fit.")
 def validate(config: str, overrides: tuple[str, ...], recipe: str | None) -> None:
     """Check a config's keys, components and arguments. It needs no model, data or GPU."""
     from tunekit import launch
 
-    recipe = recipe or (stem if (stem := Path(config).stem) in bundled.recipe_files() else None)
-    defaults = getattr(launch.load_recipe(recipe), "DEFAULTS", None) if recipe else None
-    launch.check_config(config, overrides, defaults)
+    launch.check_config(config, overrides, recipe)
     click.echo(f"{config} is valid.")
 
 

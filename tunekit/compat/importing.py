@@ -7,11 +7,19 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from tunekit import bundled
 from tunekit.compat import olive, olmo, paddle, torchtune
 from tunekit.compat.reading import Ledger, Section, read_settings
-from tunekit.config.settings import CONFIG_VERSION
+from tunekit.config import files
+from tunekit.config.node import leaves
+from tunekit.config.settings import CONFIG_VERSION, recipe_for
 from tunekit.errors import UserError
+from tunekit.plan import DEGREES
 from tunekit.terminal import printable
+from tunekit.text import read_text
+
+# Keys of torchtune's that a recipe reads, and that a config may refer to as well
+_RECIPES_OWN = {"distill": {"kd_ratio"}, "generate": {"prompt", "max_new_tokens", "temperature", "top_k"}}
 
 
 @dataclass(frozen=True)
@@ -42,15 +50,16 @@ def foreign_kind(values: dict[str, Any]) -> str | None:
 
 def import_file(path: Path) -> Imported:
     values = read_settings(path)
-    if torchtune.is_torchtune(values):
-        raise UserError(f"{path} is a torchtune config, which `tunekit run` takes as it is.")
-    if not foreign_kind(values):
+    if not foreign_kind(values) and not torchtune.is_torchtune(values):
         raise UserError(
             f"{path} is not an Olive recipe, which has an input_model, nor a Paddle auto-tuner file, which has a "
-            "model_cfg and a run_cmd, nor an OLMo config, whose model has a d_model."
+            "model_cfg and a run_cmd, nor an OLMo config, whose model has a d_model, nor a torchtune config, which "
+            "names torchtune's components."
         )
     ledger = Ledger()
     try:
+        if torchtune.is_torchtune(values):
+            return _from_torchtune(values, path)
         if olmo.is_olmo(values):
             config = olmo.translate(values, ledger)
             return Imported(f"the OLMo config {path.name}", "pretrain", config, ledger.close())
@@ -63,3 +72,16 @@ def import_file(path: Path) -> Imported:
         return Imported(f"the Olive recipe {path.name}", "lora_single_device", config, ledger.close())
     except UserError as error:
         raise UserError(f"Cannot import {path}. {error}") from error
+
+
+def _from_torchtune(values: dict[str, Any], path: Path) -> Imported:
+    torchtune.own_keys(values)  # refuses what is not supported
+    recipe, defaults = recipe_for(values), files.read_yaml(bundled.DEFAULTS)
+    native, notes = torchtune.translate(values, defaults, str(path))
+    used_up = files.variables(values) - defaults.keys() - _RECIPES_OWN.get(recipe, set())  # the user's variables
+    config = {key: value for key, value in native.items() if key not in used_up}
+    degrees = [value for keys, value in leaves(native.get("plan")) if set(keys) & set(DEGREES)]
+    several = "--nproc" in read_text(path) or set(degrees) - {None, 1}  # torchtune's give their command in a comment
+    command = ("run", "--nproc-per-node", "auto") if several and recipe not in ("generate", "evaluate") else ("run",)
+    recipe = recipe.replace("single_device", "distributed") if several else recipe
+    return Imported(f"the torchtune config {path.name}", recipe, config, notes, command)

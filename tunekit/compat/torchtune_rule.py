@@ -14,6 +14,7 @@ class Rule:
     component: str | None
     renamed: Mapping[str, str] = field(default_factory=dict)
     inert: Mapping[str, str] = field(default_factory=dict)  # argument: why it has no effect
+    rest_inert: str | None = None  # why no other argument has an effect
     off_only: tuple[str, ...] = ()  # supported only while false or null
     added: Mapping[str, Any] = field(default_factory=dict)
     finish: Callable[[Node, Node], None] | None = None  # given the native node and the whole torchtune config

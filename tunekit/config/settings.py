@@ -103,6 +103,25 @@ def check_keys(values: Iterable[str], legal: set[str]) -> None:
             raise UserError(f"Unknown key '{key}'. {suggest(key, legal)}")
 
 
+def recipe_for(config: Mapping[str, Any]) -> str:
+    """The bundled recipe that a config's keys call for. tunekit's keys and torchtune's tell it alike."""
+
+    def component(key: str) -> str:
+        return str(node.get(COMPONENT) if isinstance(node := config.get(key), dict) else node)
+
+    if not config.keys() & {"optimizer", "dataset"}:
+        if config.keys() & {"tasks", "evaluators"}:
+            return "evaluate"
+        if config.keys() & {"prompt", "prompts_file", "max_new_tokens"}:
+            return "generate"
+    if config.keys() & {"teacher_model", "teacher_checkpointer"}:
+        return "distill"
+    pairs = re.search(r"\.(preference|hh_rlhf_helpful|stack_exchanged?_paired)_dataset$", component("dataset"))
+    if pairs or config.get("ref_checkpointer") or re.search(r"\.(DPO|IPO|RSO|SimPO|ORPO)(Loss)?$", component("loss")):
+        return "dpo"
+    return "lora_single_device" if "lora_" in component("model") else "full_single_device"
+
+
 def settle(values: dict[str, Any], processes: int) -> Config:
     """Check resolved values, and fill in those that must be on record for the run to be repeated."""
     for key, annotation in TYPES.items():
@@ -123,8 +142,8 @@ def settle(values: dict[str, Any], processes: int) -> Config:
     for key in ("hooks", "metrics", "evaluators", "export"):
         values[key] = values[key] if isinstance(values[key], list) else list(filter(None, [values[key]]))
     # A recipe with keys of its own need not train. If it does ask for one of these, it is told that there is none.
-    if values.keys() - TYPES.keys() - COMPONENTS.keys() and not any(values[key] for key in _TRAINING):
-        values = {key: value for key, value in values.items() if key not in _TRAINING}
+    if values.keys() - TYPES.keys() - COMPONENTS.keys() and not (values["dataset"] or values["optimizer"]):
+        values = {key: value for key, value in values.items() if value or key not in _TRAINING}
 
     for key, node in Config(values).items():
         check_components(node, COMPONENTS.get(key))

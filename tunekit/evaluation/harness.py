@@ -44,12 +44,14 @@ class LMEval(Evaluator):
         num_fewshot: Annotated[int, Ge(0)] | None = None,
         limit: Count | None = None,
         apply_chat_template: bool = False,
+        include_path: str | Path | None = None,
     ) -> None:
         self._tasks = tasks if isinstance(tasks, list) else [tasks]
         if not self._tasks:
             raise UserError(f"The evaluator {label} has no tasks. List some under its `tasks`.")
         self.names = [f"{PREFIX}{label}/{task}" for task in self._tasks]
         self._label, self._shots, self._limit = label, num_fewshot, limit
+        self._folders = [] if include_path is None else [user_path(include_path)]
         self._prompting = {"apply_chat_template": apply_chat_template, "fewshot_as_multiturn": apply_chat_template}
 
     def missing(self) -> list[str]:
@@ -113,7 +115,8 @@ class LMEval(Evaluator):
         groups = {each: name for each, path in files.items() if (name := _group_in(path))}
         # Listing the harness's own tasks takes seconds, so that is done only if one may be named.
         named = bool(groups) or files.keys() != {*self._tasks}
-        manager, lines = TaskManager(include_path=[files[each].parent for each in groups], include_defaults=named), []
+        folders = [*self._folders, *(files[each].parent for each in groups)]
+        manager, lines = TaskManager(include_path=folders, include_defaults=named), []
         loaded: dict[str, Any] = {"tasks": {}, "groups": {}}
         for each in self._tasks:
             try:
