@@ -8,8 +8,10 @@ import pytest
 import yaml
 from helpers import cli, refused, steps
 
-from tunekit import load_config
+from tunekit import UserError, load_config
+from tunekit.compat.torchtune import translate
 from tunekit.config.node import leaves
+from tunekit.config.settings import recipe_for
 
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 CONFIG = {
@@ -77,7 +79,6 @@ CONFIG = {
     },
 }
 NO_EFFECT = {"checkpointer.model_type": "LLAMA3", "dataset.conversation_style": "openai"}
-REFUSED = {"checkpointer.recipe_checkpoint": "state.pt"}
 OTHER_VALUES = {"dtype": "fp32", "device": "cpu", "model.lora_attn_modules": "k_proj"}
 COMPONENTS = {
     "checkpointer": "tunekit.checkpoint.HFCheckpointer",
@@ -105,9 +106,9 @@ def native(*overrides):
     return load_config("tune.yaml", ["seed=1", "start_date=2026-01-31", *overrides]).to_dict()
 
 
-def changes(override):
+def changes(*overrides):
     before = flat(native())
-    return {key: value for key, value in flat(native(override)).items() if key not in before or value != before[key]}
+    return {key: value for key, value in flat(native(*overrides)).items() if key not in before or value != before[key]}
 
 
 def another(key, value):
@@ -123,12 +124,12 @@ def test_each_key_is_honoured_reported_or_refused(key, value):
     if key.endswith("._component_"):
         assert flat(native())[key] == COMPONENTS[key.partition(".")[0]]
         assert f"{key}: tunekit does not support" in refused("validate", "tune.yaml", f"{key}=torchtune.other")
-    elif key in NO_EFFECT | REFUSED:
+    elif key in NO_EFFECT:
         assert key in cli("validate", "tune.yaml").stderr.partition("no effect")[2]
-        if key in REFUSED:
-            assert f"{key}: tunekit does not support" in refused("validate", "tune.yaml", f"{key}={REFUSED[key]}")
-        else:
-            assert changes(f"{key}={NO_EFFECT[key]}") == {}
+        assert changes(f"{key}={NO_EFFECT[key]}") == {}
+    elif key == "checkpointer.recipe_checkpoint":  # torchtune too reads it only to resume
+        assert changes(f"{key}=state.pt") == {}
+        assert "cannot resume" in refused("validate", "tune.yaml", f"{key}=state.pt", "resume_from_checkpoint=true")
     else:
         new = another(key, value)
         expected = {key: new}
@@ -139,12 +140,23 @@ def test_each_key_is_honoured_reported_or_refused(key, value):
         assert changes(f"{key}={new}") == expected
 
 
-def test_it_trains_and_its_saved_config_is_native(model_of):
-    shutil.copytree(model_of("qwen2"), "base")
-    Path("base/tokenizer.json").unlink()
+@pytest.fixture
+def base(model_of):
     turns = [[{"from": "human", "value": f"Count {n}"}, {"from": "gpt", "value": str(n + 1)}] for n in range(9)]
     Path("chats.json").write_text(json.dumps([{"conversations": each} for each in turns]))
+    return Path(shutil.copytree(model_of("qwen2"), "base"))
 
+
+def trained(*overrides, recipe="lora_finetune_single_device"):
+    """What one step printed as notes."""
+    quick = ["device=cpu", "dtype=fp32", "metric_logger=null", "max_steps=1", "seed=0"]
+    result = cli("run", recipe, "--config", "tune.yaml", *quick, *overrides)
+    assert result.exit_code == 0, result.output
+    return " ".join(result.stderr.split())
+
+
+def test_it_trains_and_its_saved_config_is_native(base):
+    (base / "tokenizer.json").unlink()
     result = cli("run", "lora_finetune_single_device", "--config", "tune.yaml", "device=cpu")
     assert result.exit_code == 0, result.output
     assert [step["lr"] for step in steps("tuned")] == pytest.approx([0, 0.001, 0.002])
@@ -177,13 +189,139 @@ def test_the_disk_logger_leaves_only_metrics_jsonl():
 
 
 @pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (["model=torchtune.models.llama3_1.qlora_llama3_1_8b"], {"model.quantize_base": True}),
+        (["model=torchtune.models.qwen2_5.lora_qwen2_5_7b", "model.num_layers=3", "model.attn_dropout=0.0"], {}),
+        (
+            ["checkpointer=torchtune.utils.FullModelMetaCheckpointer", "~model.lora_dropout"],
+            {"model.lora_dropout": 0.05},
+        ),
+        (["checkpointer.keep_last_n_checkpoints=7"], {"keep_last_n_checkpoints": 7}),
+        (["checkpointer.adapter_checkpoint=adapter_0.pt", "checkpointer.output_dir=./tuned/"], {}),
+        (["lr_scheduler=torchtune.modules.get_cosine_schedule_with_warmup", "loss=torch.nn.CrossEntropyLoss"], {}),
+        (["metric_logger=torchtune.utils.metric_logging.WandBLogger", "log_every_n_steps=null"], {}),
+        (["metric_logger=torchtune.training.metric_logging.CometLogger"], {"metric_logger": None}),
+        (["optimizer=bitsandbytes.optim.PagedAdamW", "optimizer_in_bwd=true", "clip_grad_norm=inf"], {}),
+        (["optimizer=bitsandbytes.optim.PagedAdamW8bit"], {"optimizer._component_": "torchao.optim.AdamW8bit"}),
+        (["tensor_parallel_dim=2", "tensor_parallel_plan._component_=torchtune.models.llama3.a"], {"plan.tensor": 2}),
+        (["tensor_parallel_dim=2", "plan.tensor=4"], {"plan.tensor": 4}),
+        (["data_parallel_shard_dim=-1", "data_parallel_replicate_dim=1"], {"plan.replicate": 1}),
+        (["fsdp_cpu_offload=true", "fsdp.cpu_offload=false"], {"plan.offload": True}),
+        (["fsdp_reshard_after_forward=false", "custom_sharded_layers=[output]"], {"plan.shard_stage": 2}),
+        (["compile={model: true, loss: false}"], {"compile": True}),
+        (
+            ["rank=5", "model.lora_rank=${rank}", "tasks=a", "dataset.split=${tasks}"],
+            {"model.lora_rank": 5, "dataset.split": "a"},
+        ),
+        (["dataset.new_system_prompt=Pay \\${sum}"], {"dataset.new_system_prompt": "Pay ${sum}"}),
+    ],
+)
+def test_what_other_versions_and_users_write(overrides, expected):
+    assert changes(*overrides) == expected
+
+
+def test_preference_losses_of_each_version():
+    def loss(name, **arguments):
+        config = CONFIG | {"loss": {"_component_": f"torchtune.{name}", **arguments}}
+        native = translate(config, {}, "")[0]
+        assert recipe_for(config) == recipe_for(native) == "dpo"
+        return native["loss"].pop("_component_").removeprefix("tunekit.losses."), native["loss"]
+
+    assert loss("rlhf.loss.DPOLoss", label_smoothing=0.1) == ("DPO", {"label_smoothing": 0.1})
+    assert loss("modules.loss.DPOLoss", beta=0.3, label_smoothing=0, loss_type="hinge") == ("RSO", {"gamma": 0.3})
+    assert loss("modules.loss.DPOLoss", loss_type="ipo") == ("IPO", {"beta": 0.1})
+    assert loss("rlhf.loss.SimPOLoss", gamma=1) == ("SimPO", {"gamma": 1})
+    with pytest.raises(UserError, match="does not support 'kto_pair'"):
+        loss("modules.loss.DPOLoss", loss_type="kto_pair")
+
+
+def test_a_teacher_comes_from_its_own_checkpointer():
+    teacher = {
+        "teacher_model": {"_component_": "torchtune.models.qwen2_5.qwen2_5_7b_instruct"},
+        "teacher_checkpointer": CONFIG["checkpointer"] | {"checkpoint_dir": "/big"},
+        "kd_loss": {"_component_": "torchtune.modules.loss.SymmetricKLWithChunkedOutputLoss", "sym_kd_ratio": 0.2},
+    }
+    native = translate(CONFIG | teacher, {}, "")[0]
+    assert recipe_for(native) == "distill"
+    assert native["teacher_model"] == {"_component_": "tunekit.models.full_decoder", "source": "/big"}
+    assert native["teacher_checkpointer"].keys() == {"_component_", "source", "checkpoint_files"}
+    assert native["kd_loss"] == {"_component_": "tunekit.losses.SymmetricKL", "sym_kd_ratio": 0.2}
+
+
+def test_a_builder_is_compared_with_its_checkpoint(base):
+    said = " ".join(cli("validate", "tune.yaml").stderr.split())
+    assert "not the model that 'model' describes (lora_qwen2_5_3b)" in said
+    assert "num_layers 2, not 36; embed_dim 64, not 2048" in said
+    shape = ["model=torchtune.models.qwen2.lora_qwen2", "model.num_layers=2", "model.tie_word_embeddings=true"]
+    assert "not the model" not in cli("validate", "tune.yaml", *shape).stderr
+    assert "rope_base 1000000, not 10000." in cli("validate", "tune.yaml", *shape, "model.rope_base=1e4").stderr
+
+
+def test_a_run_into_the_models_own_folder_loses_nothing(base):
+    before = {path: path.read_bytes() for path in base.iterdir()}
+    said = trained("output_dir=./base/")
+    assert said.count("Unlike in torchtune") == 1
+    assert "the run writes to base/tunekit" in said
+    assert {path: path.read_bytes() for path in base.iterdir() if path.name != "tunekit"} == before
+    assert (base / "tunekit/model/config.json").is_file()
+
+    trained("output_dir=logs [1]", "checkpointer.output_dir=base")
+    assert all(path.read_bytes() == content for path, content in before.items())
+    assert (base / "model/config.json").is_file()
+    advice = cli("validate", "tune.yaml", "checkpointer.checkpoint_dir=base/epoch_0").stderr
+    assert "checkpointer.checkpoint_files=null" in advice
+
+
+def test_the_model_decides_what_is_trained_and_the_recipe_says_so(base):
+    full = "model={_component_: torchtune.models.qwen2_5.qwen2_5_0_5b}", "save_adapter_weights_only=true"
+    assert "has no adapters, so every weight is trained" in trained(*full)
+    assert "no adapters" not in trained(*full, "output_dir=other", recipe="full_finetune_distributed")
+    assert not Path("other/adapter").exists()
+    assert "has LoRA adapters" in refused("run", "full_finetune_single_device", "--config", "tune.yaml", "device=cpu")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "config", "expected"),
+    [
+        ("ppo_full_finetune_single_device", "tune.yaml", "does not support PPO"),
+        ("qat_lora_finetune_distributed", "tune.yaml", "does not support quantisation-aware training"),
+        ("eleuther_eval", "tune.yaml", "is for the recipe lora_single_device, not evaluate"),
+        ("lora_finetune_distributed", "llama3_2/1B_lora", "does not ship torchtune's configs"),
+        ("copied.py", "tune.yaml", "is one of torchtune's recipes"),
+    ],
+)
+def test_torchtunes_other_names_are_explained(recipe, config, expected):
+    Path("copied.py").write_text("from torchtune import config\n")
+    assert expected in refused("run", recipe, "--config", config)
+
+
+def test_import_writes_the_same_run_in_native_form():
+    own = {"rate": 0.02, "optimizer": CONFIG["optimizer"] | {"lr": "${rate}"}, "tensor_parallel_dim": 2}
+    Path("tune.yaml").write_text(yaml.safe_dump(CONFIG | own))
+    result = cli("import", "tune.yaml", "--output", "native.yaml")
+    assert "tunekit run --nproc-per-node auto lora_distributed --config native.yaml" in result.stdout
+    assert "torchtune." not in str(yaml.safe_load(Path("native.yaml").read_text()))
+    assert load_config("native.yaml", ["seed=1", "start_date=2026-01-31"]).to_dict() == native()
+
+
+@pytest.mark.parametrize(
     ("override", "expected"),
     [
-        ("tokenizer.prompt_template=x", "tokenizer.prompt_template: tunekit does not support"),
-        ("model=torchtune.models.qwen2_5.qwen2_5_3b", "Did you mean 'torchtune.models.qwen2_5.lora_qwen2_5_3b'?"),
-        ("dataset=torchtune.datasets.alpaca_dataset", "does not support torchtune.datasets.alpaca_dataset"),
-        ("tokenizer.prompt_template=torchtune.data.ChatMLTemplate", "tokenizer.prompt_template: tunekit does not"),
-        ("custom_sharded_layers=[output]", "custom_sharded_layers: tunekit does not support"),
+        ("model=torchtune.models.qwen2_5.lora_qwen2_5_3", "Did you mean 'torchtune.models.qwen2_5.lora_qwen2_5_3b'?"),
+        ("model=torchtune.models.mistral.lora_mistral_7b", "does not support families other than"),
+        ("model=torchtune.models.qwen3.qwen3_moe", "does not support torchtune.models.qwen3.qwen3_moe"),
+        ("model=torchtune.models.llama3_2_vision.llama3_2_vision_11b", "does not support vision models"),
+        ("model=torchtune.models.llama2.llama2_classifier", "does not support reward models"),
+        ("policy={ppo_epochs: 2, loss: {_component_: torchtune.rlhf.loss.PPOLoss}}", "does not support PPO"),
+        ("quantizer={_component_: torchtune.utils.quantization.Int4WeightQATQuantizer}", "quantisation-aware training"),
+        ("checkpointer=torchtune.training.FullModelTorchTuneCheckpointer", "torchtune's own format"),
+        ("loss={_component_: torch.nn.CrossEntropyLoss, label_smoothing: 0.1}", "loss.label_smoothing: tunekit does"),
+        ("model.attn_dropout=0.1", "model.attn_dropout: tunekit does not support"),
+        ("context_parallel_dim=2", "does not split sequences"),
+        ("collate_fn=mine.collate", "builds its own batches"),
+        ("fsdp.cpu_ofload=true", "Did you mean 'cpu_offload'?"),
+        ("tasks=[piqa]", "Unknown key 'tasks'"),
         ("metric_logger=torchtune.training.metric_logging.DiskLogger", "Unknown key 'metric_logger.project'"),
         ("model.lora_rnak=4", "Did you mean 'lora_rank'?"),
         ("epoch=2", "Did you mean 'epochs'?"),

@@ -68,7 +68,8 @@ def translate(given: Node, defaults: Node, origin: str) -> tuple[Node, list[str]
     top, walk = top_level(recipe_for(config)), _Walk(config)
     native = walk.arguments(config, top.rule, "")
     notes = [*_find_models(native, config), *top.finish(native, config)]
-    if remarks := "; ".join(filter(None, [*walk.remarks, top.rule.remark])):
+    of_training = walk.remarks if "dataset" in config else {}
+    if remarks := "; ".join(filter(None, [*of_training, top.rule.remark])):
         notes.insert(0, f"This is a torchtune config. Unlike in torchtune, {remarks}.")
     if inert := "; ".join(f"{', '.join(keys)} ({why})" for why, keys in walk.inert.items()):
         notes.append(f"These keys have no effect: {inert}.")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from tunekit.compat.torchtune_models import CHECKPOINTERS
 from tunekit.compat.torchtune_rule import Node, Rule
 from tunekit.config.node import COMPONENT, join
+from tunekit.config.registry import check_type
 from tunekit.disk import user_path
 from tunekit.errors import UserError, suggest
 
@@ -40,6 +41,7 @@ _GENERATING = Rule(
         "tensor_parallel_dim": "generation runs on one device",
     },
     off_only=("quantizer", "instruct_template"),
+    remark="a prompt goes through the model's own chat template, if it has one",
 )
 _EVALUATING = Rule(
     None,
@@ -73,9 +75,9 @@ def _train(native: Node, config: Node) -> Iterator[str]:
         raise UserError("context_parallel_dim: tunekit does not split sequences. Use tensor_parallel_dim instead.")
     if not str(config.get("collate_fn") or "torchtune.").startswith("torchtune."):
         raise UserError("collate_fn: tunekit builds its own batches. Remove it, and do that work in the dataset.")
-    given = {name: convert(native.pop(key)) for key, (name, convert) in _PLAN.items() if key in native}
-    if plan := {name: value for name, value in given.items() if value is not None}:
-        native["plan"] = plan | native.get("plan", {}) if isinstance(native.get("plan", {}), dict) else native["plan"]
+    given = [(name, convert(native.pop(key))) for key, (name, convert) in _PLAN.items() if key in native]
+    if plan := {name: value for name, value in given if value is not None}:
+        native["plan"] = plan | check_type(native.get("plan", {}), dict, "plan")
     if isinstance(parts := native.get("compile"), dict):  # a switch for each part
         native["compile"] = parts.get("model", True)
     if native.get("log_every_n_steps") is None:
