@@ -171,7 +171,9 @@ def mismatch(key: str, builder: Node, folder: Path) -> str | None:
         f"{argument} {_shown(stated[own])}, not {_shown(built[argument])}"
         for argument, names in _STATED_AS.items()
         for own in names
-        if built.get(argument) is not None and stated.get(own) not in (None, -1, built[argument])  # Meta's -1: unsaid
+        if built.get(argument) is not None
+        and stated.get(own) not in (None, -1)  # Meta's -1 leaves it unsaid
+        and _shown(stated[own]) != _shown(built[argument])
     ]
     if not differences:
         return None
