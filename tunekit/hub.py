@@ -113,4 +113,5 @@ def _first_line(error: BaseException) -> str:
 
 def has_weights(source: str | Path) -> bool:
     """Whether weight files are at hand without a download."""
-    return any(model_folder(source).glob("*.safetensors"))
+    patterns = "*.safetensors", "pytorch_model*.bin", "consolidated.*.pth"
+    return any(any(model_folder(source).glob(each)) for each in patterns)

@@ -20,11 +20,12 @@ from tunekit.disk import user_path
 from tunekit.errors import UserError
 from tunekit.hub import model_folder
 from tunekit.models.decoder import Decoder
+from tunekit.models.meta import model_settings
 from tunekit.models.spec import OWN_FAMILY, rope_parameters
 from tunekit.modules.linear import Linear
 from tunekit.modules.nf4 import quantise
 from tunekit.terminal import warn
-from tunekit.text import read_json, write_json
+from tunekit.text import write_json
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 Fetch = Callable[[str], Tensor]  # a whole parameter by its name, for a model that is itself on the meta device
@@ -36,6 +37,7 @@ _ALWAYS_FP32 = ".A_log"  # as it is published: a logarithm, whose rounding would
 class HFCheckpointer:
     """`source` is a hub id or a folder. `checkpoint_files` names its weight files, where no index does.
 
+    The files are safetensors, or torch's .bin, .pt or .pth. A folder may also hold Meta's own release of a Llama.
     `adapter_checkpoint` is an adapter, a checkpoint or a finished run, whose adapter the new run starts from.
     `output_dir` puts `adapter/` and `model/` somewhere other than the run's folder.
     """
@@ -145,7 +147,7 @@ class HFCheckpointer:
         return files.read
 
     def _base_config(self, model: Decoder, name: str) -> dict[str, Any]:
-        return read_json(path) if (path := model_folder(self.source) / name).is_file() else {}
+        return model_settings(model_folder(self.source), name)
 
     def _adapter_starter(self, model: Decoder, seed: int) -> Callable[[str], None]:
         """Gives the adapters under a path their first values. All are drawn now, so that no layout changes them."""

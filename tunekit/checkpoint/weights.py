@@ -1,4 +1,4 @@
-"""A model folder's safetensors files, read one tensor at a time and written one shard at a time."""
+"""A model folder's weight files, read one tensor at a time and written one shard at a time."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tunekit import world
+from tunekit.checkpoint.pickled import SUFFIXES, PickledFile
 from tunekit.checkpoint.pieces import Box, assemble
 from tunekit.errors import UserError
 from tunekit.models.spec import ModelSpec
@@ -18,6 +19,7 @@ from tunekit.text import read_json, write_json
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_OLD_INDEX = "pytorch_model.bin.index.json"
 _STARTS = "tunekit.starts"
 SHARD_BYTES = 500_000_000
 _NESTED = "model.language_model."
@@ -43,19 +45,22 @@ class WeightFiles:
         self._files: dict[str, dict[Box, Path]] = {}
         self._stored: dict[str, str] = {}
         for path in (folder / name for name in names or _listed(folder)):
-            with _opened(path) as file:
-                starts = json.loads((file.metadata() or {}).get(_STARTS, "{}"))
-                for key in file.keys():  # noqa: SIM118
-                    shape, known = file.get_slice(key).get_shape(), self._files.setdefault(own_name(key), {})
-                    self._stored[own_name(key)] = key
-                    if known and key not in starts and (other := next(iter(known.values()))) != path:
-                        raise UserError(f"{key} is in both {other} and {path}. Keep one set of weights.")
-                    known[Box.at(starts[key], shape) if key in starts else Box.whole(shape)] = path
+            if not path.exists():
+                raise UserError(f"The weight file {path} is missing. {_advice(folder, path.name)}")
+            shapes, starts = _header(path)
+            for key, shape in shapes.items():
+                known = self._files.setdefault(own_name(key), {})
+                self._stored[own_name(key)] = key
+                if known and key not in starts and (other := next(iter(known.values()))) != path:
+                    raise UserError(f"{key} is in both {other} and {path}. Keep one set of weights.")
+                known[Box.at(starts[key], shape) if key in starts else Box.whole(shape)] = path
         self.shapes = {key: Box.around(boxes).shape for key, boxes in self._files.items()}
 
     def read(self, key: str, box: Box | None = None) -> Tensor:
         def piece(stored: Box) -> Tensor:
-            with _opened(self._files[key][stored]) as file:
+            if (path := self._files[key][stored]).suffix in SUFFIXES:
+                return PickledFile(path).read(self._stored[key])
+            with _opened(path) as file:
                 tensor: Tensor = file.get_tensor(self._stored[key])
             return tensor
 
@@ -65,6 +70,8 @@ class WeightFiles:
         path, *others = self._files[key].values()
         if others:
             return self.read(key, Box((start, 0), (stop, self.shapes[key][1])))
+        if path.suffix in SUFFIXES:
+            return PickledFile(path).read(self._stored[key], slice(start, stop))
         with _opened(path, backend="mmap") as file:
             rows: Tensor = file.get_slice(self._stored[key])[start:stop].clone()
         return rows
@@ -113,16 +120,42 @@ def _listed(folder: Path) -> list[str]:
     if (folder / _SINGLE).is_file():
         return [_SINGLE]
     if (folder / _INDEX).is_file():
-        return sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
+        return _indexed(folder / _INDEX)
     if names := sorted(path.name for path in folder.glob("model-*.safetensors")):
         return names
     if piece := next(folder.glob("weights-*-of-*.safetensors"), None):  # by their count, so that a missing one shows
         count = int(piece.stem.rpartition("-")[2])
         return [_piece_name(number, count) for number in range(count)]
-    raise UserError(
-        f"{folder} has no {_SINGLE} or {_INDEX}. tunekit reads weights only as safetensors; "
-        "transformers' save_pretrained converts other formats."
+    if (folder / _OLD_INDEX).is_file():
+        return _indexed(folder / _OLD_INDEX)
+    if name := next((each for each in ("pytorch_model.bin", "consolidated.00.pth") if (folder / each).is_file()), None):
+        return [name]
+    raise UserError(f"{folder} has no {_SINGLE} or {_INDEX}. {_advice(folder, _SINGLE)}")
+
+
+def _indexed(index: Path) -> list[str]:
+    return sorted(set(read_json(index).get("weight_map", {}).values()))
+
+
+def _advice(folder: Path, missing: str) -> str:
+    """On a missing file. Files that are named like it are the rest of the same download."""
+    found = sorted(path.name for path in folder.iterdir() if path.suffix in (".safetensors", *SUFFIXES))
+    series = missing.partition("-of-")[2] or None
+    if not (others := [name for name in found if name.partition("-of-")[2] != series and "adapter" not in name]):
+        return "Download the model again."
+    return (
+        f"The folder has {', '.join(others[:3])}{' and more' * (len(others) > 3)}. Name the model's files in "
+        "checkpointer.checkpoint_files, where null finds the usual ones, or download the model again."
     )
+
+
+def _header(path: Path) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
+    """Each tensor's shape, and where those that are pieces start."""
+    if path.suffix in SUFFIXES:
+        return PickledFile(path).shapes(), {}
+    with _opened(path) as file:
+        shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+        return shapes, json.loads((file.metadata() or {}).get(_STARTS, "{}"))
 
 
 @contextmanager

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tunekit.errors import UserError
+from tunekit.models.meta import PARAMS, model_settings
 from tunekit.modules.delta_rule import Heads
 from tunekit.modules.rope import Llama3Scaling, Rope
-from tunekit.text import read_json
 
 Norm = Literal["rms", "layer", "low_precision_layer"]
 OWN_FAMILY, _OWN_VERSION = "tunekit", 1
@@ -102,9 +102,9 @@ _FIXED = {"hidden_act": "silu", "use_sliding_window": False, "attention_dropout"
 
 def read_spec(folder: Path) -> ModelSpec:
     path = folder / "config.json"
-    if not path.is_file():
-        raise UserError(f"{folder} has no config.json. Name a model folder in Hugging Face's format.")
-    return _spec_of(read_json(path), path)
+    if not (config := model_settings(folder)):
+        raise UserError(f"{folder} has no config.json, nor Meta's {PARAMS}. Name a model's own folder.")
+    return _spec_of(config, path)
 
 
 def with_family(spec: ModelSpec) -> ModelSpec:
