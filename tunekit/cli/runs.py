@@ -13,7 +13,7 @@ from tunekit.cli import torchrun
 from tunekit.errors import UserError
 
 if TYPE_CHECKING:
-    from tunekit.training import Trainer
+    from tunekit.training.trainer import Trainer
 
 _recipe = click.argument("recipe")
 _config = click.option("--config", required=True, help="A YAML file, or the name of a bundled config.")
@@ -68,7 +68,7 @@ def check(recipe: str, config: str, overrides: tuple[str, ...], as_json: bool, d
     from tunekit.export import Export
     from tunekit.preflight import display
     from tunekit.preflight.report import examine
-    from tunekit.training import Trainer
+    from tunekit.training.trainer import Trainer
 
     with redirect_stdout(sys.stderr) if as_json else nullcontext():  # a user's own components may print
         module = launch.load_recipe(recipe)
