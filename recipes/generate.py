@@ -2,11 +2,12 @@
 
 from functools import partial
 
-from tunekit import Config
+from tunekit import Config, instantiate
 from tunekit.generation import Answers, Sampling, load_generator
 
 DEFAULTS: dict[str, object] = {
     "checkpoint": None,
+    "checkpoint_files": None,
     "prompt": None,
     "prompts_file": None,
     "column_map": {},
@@ -19,8 +20,9 @@ DEFAULTS: dict[str, object] = {
 
 
 def build(cfg: Config) -> Answers:
+    opening = cfg.pick("checkpoint", "checkpoint_files", "device", "dtype")
     return Answers(
-        partial(load_generator, cfg.base_model, checkpoint=cfg.checkpoint, device=cfg.device, dtype=cfg.dtype),
+        partial(load_generator, cfg.base_model, tokenizer=instantiate(cfg.get("tokenizer")), **opening),
         Sampling(
             max_new_tokens=cfg.max_new_tokens,
             temperature=cfg.temperature,
@@ -28,7 +30,7 @@ def build(cfg: Config) -> Answers:
             top_p=cfg.top_p,
             seed=cfg.seed,
         ),
-        prompt=cfg.prompt,
+        prompt=cfg.prompt and cfg.to_dict()["prompt"],  # a text, or a chat's turns
         prompts_file=cfg.prompts_file,
         column_map=cfg.column_map,
         output_file=cfg.output_file,

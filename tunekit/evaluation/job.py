@@ -10,6 +10,7 @@ from typing import Any
 
 from tunekit import world
 from tunekit.data import Loader
+from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.disk import nearest_existing, replace_text, user_path, writing
 from tunekit.errors import UserError
 from tunekit.evaluation.evaluator import Suite
@@ -23,9 +24,9 @@ FORMAT_VERSION = 1
 
 
 class Evaluation:
-    """`source` and `checkpoint` are as in `load_generator`. `run()` returns the results.
+    """`source`, `checkpoint`, `checkpoint_files` and `tokenizer` are as in `load_generator`.
 
-    With an `output_dir`, it also writes them to results.json there, with `settings`.
+    `run()` returns the results. With an `output_dir`, it also writes them to results.json there, with `settings`.
     """
 
     def __init__(
@@ -34,6 +35,8 @@ class Evaluation:
         evaluators: Sequence[Any],
         *,
         checkpoint: int | str | None = None,
+        checkpoint_files: list[str] | None = None,
+        tokenizer: ChatTokenizer | None = None,
         output_dir: str | Path | None = None,
         plan: Plan | None = None,
         device: str = "auto",
@@ -47,7 +50,7 @@ class Evaluation:
             raise UserError("There are no `evaluators`. `tunekit cat evaluate` shows some.")
         self._source, self._suite, self._settings = source, Suite(evaluators), dict(settings or {})
         self._file = None if output_dir is None else user_path(output_dir) / "results.json"
-        self._trained = trained = describe_trained(source, checkpoint, device, dtype)
+        self._trained = trained = describe_trained(source, checkpoint, device, dtype, checkpoint_files, tokenizer)
         dtype = world.gathered(dtype_name(trained.backend.weights))[0]  # "auto" goes by each one's free memory
         # Plans are sized for training, and recomputing whole layers keeps as little as evaluating does.
         plan = replace(plan or Plan(), recompute="layer")

@@ -16,6 +16,7 @@ from tunekit.generation.generator import Generator
 from tunekit.hub import model_folder
 from tunekit.models.builders import empty_decoder
 from tunekit.models.decoder import Decoder
+from tunekit.models.meta import model_settings
 from tunekit.modules.backend import Backend, absence, choose_backend
 from tunekit.parallel.memory import available_memory
 from tunekit.recorded import recorded_settings
@@ -52,18 +53,32 @@ class Trained:
 
 
 def load_generator(
-    source: str | Path, *, checkpoint: int | str | None = None, device: str = "auto", dtype: str = "auto"
+    source: str | Path,
+    *,
+    checkpoint: int | str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    checkpoint_files: list[str] | None = None,
+    tokenizer: ChatTokenizer | None = None,
 ) -> Generator:
     """`source` is a run's folder, an adapter, a model's folder or a hub id. `checkpoint` is a step or "best".
 
-    With `dtype` "auto", a CPU takes fp32 where that fits easily, and everything else bf16.
+    With `dtype` "auto", a CPU takes fp32 where that fits easily, and everything else bf16. `checkpoint_files`
+    names a model's weight files, and `tokenizer` replaces its own.
     """
-    trained = describe_trained(source, checkpoint, device, dtype)
+    trained = describe_trained(source, checkpoint, device, dtype, checkpoint_files, tokenizer)
     trained.load()
     return trained.generator()
 
 
-def describe_trained(source: str | Path, checkpoint: int | str | None, device: str, dtype: str | None) -> Trained:
+def describe_trained(
+    source: str | Path,
+    checkpoint: int | str | None,
+    device: str,
+    dtype: str | None,
+    checkpoint_files: list[str] | None = None,
+    tokenizer: ChatTokenizer | None = None,
+) -> Trained:
     """The model is still on the meta device. With no `dtype`, it takes the one that it was trained or stored in."""
     if (settings := recorded_settings(run := user_path(source))) is not None:
         source = _weights_of(run, checkpoint)
@@ -76,7 +91,8 @@ def describe_trained(source: str | Path, checkpoint: int | str | None, device: s
     else:
         settings = _settings_around(run.resolve())
     folder = model_folder(source)
-    adapter = peft.read_adapter_config(folder) if (folder / peft.CONFIG).is_file() else None
+    is_adapter = (folder / peft.CONFIG).is_file() and not checkpoint_files  # torchtune saves both in one folder
+    adapter = peft.read_adapter_config(folder) if is_adapter else None
     base, settings = _base_of(folder) if adapter else str(source), settings or {}
     if _has_moved(base) and settings.get("base_model"):  # correcting config.yaml is then enough
         base = settings["base_model"]
@@ -93,10 +109,14 @@ def describe_trained(source: str | Path, checkpoint: int | str | None, device: s
         add_adapters(model, adapter["target_modules"], peft.spec_of(adapter))
     has_tokenizer = (folder / "tokenizer_config.json").is_file()
     length = (settings.get("tokenizer") or {}).get("max_seq_len")  # so that evaluators cut as they did in the run
-    tokenizer = chat_tokenizer(
+    tokenizer = tokenizer or chat_tokenizer(
         folder if has_tokenizer else base, max_seq_len=length, start_date=settings.get("start_date")
     )
-    checkpointer = HFCheckpointer(base, adapter_checkpoint=folder if adapter else None)
+    if adapter:  # its base's folder may hold several models
+        checkpoint_files = (settings.get("checkpointer") or {}).get("checkpoint_files")
+    checkpointer = HFCheckpointer(
+        base, checkpoint_files=checkpoint_files, adapter_checkpoint=folder if adapter else None
+    )
     return Trained(model, backend, tokenizer, checkpointer, settings, checkpointer.first_adapter)
 
 
@@ -108,7 +128,7 @@ def _settings_around(folder: Path) -> dict[str, Any] | None:
 
 
 def _stored_dtype(base: str) -> str:
-    config = read_json(model_folder(base) / "config.json")
+    config = model_settings(model_folder(base))
     return {"float16": "fp16", "float32": "fp32"}.get(config.get("dtype") or config.get("torch_dtype", ""), "bf16")
 
 
