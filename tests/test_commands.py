@@ -64,7 +64,7 @@ def test_cp_replaces_a_file_only_when_told_to():
 @pytest.mark.parametrize(
     ("args", "expected"),
     [
-        (["cp", "qwen2_5_3b", "."], f"Did you mean '{NAME}'?"),
+        (["cp", "qwen2_5_3b_lor", "."], f"Did you mean '{NAME}'?"),
         (["cp", NAME, "absent/mine.yaml"], "--make-parents"),
         (["cp", NAME, "notes.txt/mine.yaml", "--make-parents"], "Cannot write notes.txt/mine.yaml"),
         (["cat", "qwen2.5_3B_lora.yaml"], f"Did you mean '{NAME}'?"),

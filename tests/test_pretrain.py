@@ -98,7 +98,9 @@ def test_lionw_follows_its_definition():
 
 def test_olmos_schedule_starts_and_ends_at_a_tenth():
     def rates(**options):
-        return list(map(olmo_cosine(LionW([torch.zeros(1)]), 12, 4, **options).lr_lambdas[0], range(13)))
+        return list(
+            map(olmo_cosine(LionW([torch.zeros(1)]), 12, num_warmup_steps=4, **options).lr_lambdas[0], range(13))
+        )
 
     expected = [0.1, 0.325, 0.55, 0.775, 1, 0.9657, 0.8682, 0.7222, 0.55, 0.3778, 0.2318, 0.1343, 0.1]
     assert rates() == pytest.approx(expected, abs=5e-5)

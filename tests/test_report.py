@@ -146,3 +146,9 @@ def test_a_chart_stays_within_its_frame(values):
     (line,) = charts.lay_out("", [charts.Line("", list(enumerate(values)), 0)]).lines
     assert len(line.points) <= 400
     assert all(charts.LEFT <= x <= charts.RIGHT and charts.TOP <= y <= charts.BOTTOM for x, y in line.points)
+
+
+def test_a_run_from_a_checkpoint_with_no_steps_left_has_a_report(model_of, run_of):
+    last = run_of("qwen2") / "checkpoints/step_2"
+    train(model_of("qwen2"), "optimizer.lr=0.01", "lr_scheduler=null", f"load_path={last}")
+    assert "0 of 2" in Path("out/report.html").read_text()

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from tunekit import bundled
-from tunekit.disk import user_path
+from tunekit.disk import user_path, writing
 from tunekit.errors import UserError, suggest
 from tunekit.text import read_text
 
@@ -47,11 +47,9 @@ def cp(name: str, destination: str, no_clobber: bool, force: bool, make_parents:
         raise UserError(f"{target} exists. Choose another name, or add --force to replace it.")
     if not target.parent.is_dir() and not make_parents:
         raise UserError(f"There is no folder {target.parent}. Add --make-parents to create it.")
-    try:
+    with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, target)
-    except OSError as error:
-        raise UserError(f"Cannot write {target}: {error.strerror or error}.") from error
     click.echo(f"Copied to {target}")
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from tunekit.cli import torchrun
+from tunekit.disk import writing
 from tunekit.errors import UserError
 
 if TYPE_CHECKING:
@@ -115,12 +116,10 @@ def validate(config: str, overrides: tuple[str, ...], recipe: str | None) -> Non
 def _dump(trainer: "Trainer", path: Path) -> None:
     examples = trainer.data.dataset
     inputs = [Path(each.rpartition(",")[0]) for each in (examples.findings + trainer.validation.findings).origins]
-    try:
+    with writing(f"--dump {path}"):
         if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):
             raise UserError(f"--dump {path} would overwrite the dataset. Name another file.")
         with path.open("w", encoding="utf-8") as file:
             for sequence in (sequence for example in examples for sequence in example.sequences):
                 line = {"tokens": sequence.tokens.tolist(), "mask": sequence.mask.astype(int).tolist()}
                 file.write(json.dumps(line) + "\n")
-    except OSError as error:
-        raise UserError(f"Cannot write --dump {path}: {error.strerror}.") from error

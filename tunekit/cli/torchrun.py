@@ -44,6 +44,7 @@ def start(flags: list[str], arguments: list[str]) -> None:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_TIME_TO_SAVE))
+    os.environ["PYTHONSAFEPATH"] = "1"  # or a folder named tunekit, as in a clone, would hide the installed package
     forwarded = [name for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1") if hasattr(signal, name)]
     options = torchrun.parse_args(
         [f"--signals-to-handle={','.join(forwarded)}", *flags, "--module", "tunekit", *arguments]

@@ -18,9 +18,9 @@ class MissingKeyError(UserError, AttributeError, KeyError):
 class Config(Mapping[str, Any]):
     """Read-only settings, by attribute or by key. A node knows its dotted path, so errors can name it."""
 
-    def __init__(self, values: Mapping[str, Any], path: str = "") -> None:
+    def __init__(self, values: Mapping[str, Any], _path: str = "") -> None:
         self._values = values
-        self._path = path
+        self._path = _path
         self._read: set[str] = set()
 
     def __getitem__(self, key: str) -> Any:

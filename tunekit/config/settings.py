@@ -100,7 +100,10 @@ def with_defaults(values: dict[str, Any], defaults: Mapping[str, Any]) -> dict[s
 def check_keys(values: Iterable[str], legal: set[str]) -> None:
     for key in values:
         if key not in legal:
-            raise UserError(f"Unknown key '{key}'. {suggest(key, legal)}")
+            advice = suggest(key, legal)
+            if not advice.startswith("Did"):  # there are too many to list
+                advice = f"`tunekit cat defaults` lists the keys. One of your own needs a ${{{key}}} that uses it."
+            raise UserError(f"Unknown key '{key}'. {advice}")
 
 
 def recipe_for(config: Mapping[str, Any]) -> str:

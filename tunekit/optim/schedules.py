@@ -27,6 +27,7 @@ class WarmupSchedule(LambdaLR):
 def cosine_with_warmup(
     optimizer: Optimizer,
     num_training_steps: int,
+    *,
     num_warmup_steps: _Steps = None,
     num_cycles: Annotated[float, Ge(0)] = 0.5,
     start_at_zero: bool = False,
@@ -43,6 +44,7 @@ def cosine_with_warmup(
 def linear_with_warmup(
     optimizer: Optimizer,
     num_training_steps: int,
+    *,
     num_warmup_steps: _Steps = None,
     start_at_zero: bool = False,
     warmup_ratio: _Ratio = None,
@@ -54,6 +56,7 @@ def linear_with_warmup(
 def constant_with_warmup(
     optimizer: Optimizer,
     num_training_steps: int,
+    *,
     num_warmup_steps: _Steps = None,
     start_at_zero: bool = False,
     warmup_ratio: _Ratio = None,
@@ -65,6 +68,7 @@ def constant_with_warmup(
 def olmo_cosine(
     optimizer: Optimizer,
     num_training_steps: int,
+    *,
     num_warmup_steps: _Steps = None,
     alpha_f: Annotated[float, Ge(0), Le(1)] = 0.1,
     t_max: Annotated[int, Gt(0)] | None = None,
