@@ -20,6 +20,8 @@ tokenizer:
   _component_: tunekit.data.chat_tokenizer
   source: ${base_model}
   max_seq_len: null  # the model's own limit
+  chat_template_kwargs:
+    enable_thinking: false  # true if the replies hold reasoning
 checkpointer:
   _component_: tunekit.checkpoint.HFCheckpointer
   source: ${base_model}

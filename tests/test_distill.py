@@ -102,6 +102,11 @@ def test_the_teacher_may_be_another_architecture_with_an_adapter(model_of, run_o
     assert got == pytest.approx(wanted, rel=1e-4)
 
 
+def test_a_runs_folder_and_another_recipe_are_named_as_the_mistake(model_of, run_of):
+    assert f"instead: {run_of('qwen2')}/model" in refused("check", *job(model_of("qwen2"), run_of("qwen2")))
+    assert "of the recipe distill" in refused("check", "lora_single_device", *job(*[model_of("qwen2")] * 2)[1:])
+
+
 def test_the_check_counts_the_teacher(model_of):
     large = shutil.copytree(model_of("qwen2"), Path("large"), ignore=shutil.ignore_patterns("*.safetensors*"))
     config = json.loads((large / "config.json").read_text())

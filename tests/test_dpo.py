@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -135,6 +136,14 @@ def test_the_other_losses(model_of, objective, plain, reduce):
     sums, gradients, _ = ours(engine, objective)
     assert sums["loss"] == pytest.approx((loss := plain(own, reference)).item(), rel=1e-4)
     assert gap(gradients, hf_gradients(twin, loss)) < 1e-4
+
+
+@pytest.mark.parametrize("kind", [(), FULL, ("model.use_dora=true",)], ids=["lora", "full", "dora"])
+def test_with_bf16_products_a_model_starts_level_with_its_reference(model_of, kind):
+    trainer = launch.build("dpo", "qwen2_5_3b_dpo", settings(model_of("qwen2"), *kind, "dtype=bf16", "max_steps=1"))
+    trainer.engine.backend = replace(trainer.engine.backend, compute=torch.bfloat16)
+    trainer.run()
+    assert (steps()[0]["reward_margin"], steps()[0]["reward_chosen"]) == (0, 0)
 
 
 def test_a_run_learns_the_preference_and_validates(model_of):

@@ -115,6 +115,13 @@ def test_only_the_inputs_of_a_remakeable_activation_are_kept():
     assert gap(torch.autograd.grad(loss, up)[0], 2 * remade * F.silu(narrow_gate)) < 1e-6
 
 
+def test_what_compiled_code_saves_keeps_its_strides():
+    half = (randn(5, 2, 8) * 2)[:, 0]
+    with LeanSaving(replace(CPU, compile=True)):
+        output = half.sin()
+    assert output.grad_fn._saved_self.stride() == half.stride()
+
+
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("compute", [torch.float32, torch.bfloat16])
 def test_portable_attention(seed, compute):

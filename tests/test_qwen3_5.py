@@ -27,6 +27,7 @@ from reference import (
     tuned_twin,
 )
 from safetensors.torch import load_file
+from tiny import template
 from transformers.models.qwen3_5 import modeling_qwen3_5
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
@@ -127,6 +128,24 @@ def test_prompts_that_are_short_or_begin_with_one_another(model_of):
         assert [each.tokens for each in replies] == expected
 
 
+def test_a_reply_goes_back_into_the_chat_with_its_reasoning_in_place(model_of):
+    tokenizer = chat_tokenizer(model_of("qwen3_5"), chat_template=template("qwen3_8"))
+    generator = load_generator(model_of("qwen3_5"), device="cpu", tokenizer=tokenizer)
+    assert "<think>\nwhy\n</think>\n\nb<|im_end|>" in tokenizer.decode(
+        generator.encode(chat("a", "why\n</think>\n\nb", "c")["messages"])
+    )
+
+
+def test_tokens_that_only_the_tokenizers_config_lists(model_of):
+    folder = shutil.copytree(model_of("qwen3_5"), Path("base"))
+    definition = json.loads((folder / "tokenizer.json").read_text("utf-8"))
+    del definition["added_tokens"][-2:]
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+    expected = transformers.AutoTokenizer.from_pretrained(folder).encode("<think>a</think>")
+    assert chat_tokenizer(folder).encode("<think>a</think>", add_eos=False) == expected
+    assert len(expected) == 3
+
+
 def test_a_config_for_another_model_adapts_every_layer_and_says_so(model_of):
     said = cli("run", *job(model_of("qwen3_5"), "model.apply_lora_to_mlp=false")).output
     assert "2 in_proj_qkv, 2 in_proj_z, 2 out_proj, 2 q_proj, 2 v_proj, 2 o_proj" in " ".join(said.split())
@@ -202,7 +221,8 @@ def test_resuming_is_exact(model_of, kind):
 )
 def test_thinking_on_and_off(model_of, thinking, reply, prompt_ends, trained):
     tokenizer = chat_tokenizer(model_of("qwen3_5"), chat_template_kwargs={"enable_thinking": thinking})
-    [sequence] = chat_dataset(tokenizer, data_files=write_rows([chat("a", reply)]))[0].sequences
+    [sequence] = (data := chat_dataset(tokenizer, data_files=write_rows([chat("a", reply)])))[0].sequences
+    assert ("no_reasoning" in data.findings.rows) == (thinking and "why" not in reply)
     assert tokenizer.vocabulary.decode(sequence.tokens[: sequence.mask.argmax()].tolist()).endswith(prompt_ends)
     assert tokenizer.vocabulary.decode(sequence.tokens[sequence.mask].tolist()) == trained
 

@@ -20,6 +20,8 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 def model_folder(source: str | Path, *, weights: bool = False) -> Path:
     """The folder of `source`. From the hub, only the small files are fetched unless `weights` is set."""
     path = user_path(source)
+    if os.path.isfile(path / "metrics.jsonl") and os.path.isdir(path / "model") and not (path / "config.json").exists():
+        raise UserError(f"{source} is a run's folder. Name its model instead: {path / 'model'}")
     if os.path.isdir(path):
         return path
     if os.path.isfile(path):

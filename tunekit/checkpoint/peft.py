@@ -73,7 +73,7 @@ def check_adapter(model: Decoder, folder: Path) -> WeightFiles:
     shapes = {key: tuple(model.get_parameter(name).shape) for name, key in file_keys(model).items()}
     if own is None:
         raise UserError(
-            f"This model has no adapters, so it cannot start from {folder}. Set base_model to a run's model/."
+            f"This model has no adapters, so it cannot start from {folder}. Name that run's model/ as the source."
         )
     if files.shapes != shapes or saved != replace(own, dropout=0):
         raise UserError(

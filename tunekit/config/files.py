@@ -112,7 +112,7 @@ def _is_literal(value: Any) -> bool:
 
 def _expanded(key: str, value: Any) -> Any:
     """Under a key that holds components, a dotted path alone is a component with no arguments."""
-    if key not in settings.COMPONENTS:
+    if key not in settings.COMPONENTS and key not in settings.RECIPE_COMPONENTS:
         return value
     if isinstance(value, list):
         return [_expanded(key, item) for item in value]

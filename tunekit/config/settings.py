@@ -80,6 +80,10 @@ COMPONENTS = {
     "evaluators": 0,
     "export": 0,
 }
+# Those of one bundled recipe alone
+RECIPE_COMPONENTS = {"ref_checkpointer": "dpo"} | dict.fromkeys(
+    ("teacher_model", "teacher_checkpointer", "kd_loss"), "distill"
+)
 _TRAINING = ("model", "tokenizer", "checkpointer", "dataset", "optimizer")
 _MAY_BE_LISTS = ("dataset", "dataset_val", "metric_logger", "hooks", "metrics", "evaluators", "export")
 # Used while the config loads, so a recipe need not read them.
@@ -99,6 +103,10 @@ def with_defaults(values: dict[str, Any], defaults: Mapping[str, Any]) -> dict[s
 
 def check_keys(values: Iterable[str], legal: set[str]) -> None:
     for key in values:
+        if key not in legal and key in RECIPE_COMPONENTS:
+            raise UserError(
+                f"'{key}' is a key of the recipe {RECIPE_COMPONENTS[key]}. Run that one, or remove the key."
+            )
         if key not in legal:
             advice = suggest(key, legal)
             if not advice.startswith("Did"):  # there are too many to list

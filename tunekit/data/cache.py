@@ -21,7 +21,7 @@ from tunekit.data.findings import Findings
 from tunekit.errors import UserError
 from tunekit.text import read_json, write_json
 
-CACHE_VERSION = 1  # raise it when the layout changes, or the tokens that a row gives
+CACHE_VERSION = 2  # raise it when the layout changes, or the tokens that a row gives
 _KEEP_SECONDS = 30 * 24 * 3600
 _OURS = re.compile(r"v\d+-[0-9a-f]{32}|tunekit-partial-\w+")  # TUNEKIT_CACHE may name a folder that holds more
 

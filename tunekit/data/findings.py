@@ -24,6 +24,10 @@ FINDINGS: dict[str, tuple[Literal["dropped", "cut", "flagged"], str]] = {
     "special_token": ("flagged", "with a special token inside the text, which the model reads as that token"),
     "reasoning_discarded": ("flagged", "with earlier reasoning that the template discards once more turns follow"),
     "prompt_differs": ("flagged", "rendered unlike the prompt at inference; check tokenizer.chat_template_kwargs"),
+    "no_reasoning": (
+        "flagged",
+        "with no reasoning, though the prompt asks for it; set tokenizer.chat_template_kwargs.enable_thinking=false",
+    ),
     "reply_changed": ("flagged", "with a reply that the chat template rewrites"),
     "reply_column_unused": (
         "flagged",

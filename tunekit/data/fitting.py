@@ -25,6 +25,10 @@ def fit(turns: list[Turn], has_tools: bool, abilities: Abilities) -> None:
             f"the row has {lost}, which this chat template cannot render. "
             "Use a model whose template can, such as Qwen2.5, or set tokenizer.chat_template."
         )
+    place_reasoning(turns, abilities)
+
+
+def place_reasoning(turns: list[Turn], abilities: Abilities) -> None:
     for turn in turns:
         if turn.is_reply and ("reasoning_content" in turn.message or "</think>" in turn.message["content"]):
             old = turn.message["content"]

@@ -117,6 +117,8 @@ class _Writer:
         if not text.startswith(prompt):
             flags.add("prompt_differs")
             start = _common_length(text, self._render([*before, _PROBE_REPLY]).rpartition(PROBE)[0])
+        elif prompt.rstrip().endswith("<think>") and text[start:].lstrip().startswith("</think>"):
+            flags.add("no_reasoning")
         stop, after = self.tokenizer.reply_ending
         text = text.removesuffix(after)
         if not text.endswith(stop):  # a call to a tool may end with a token of its own

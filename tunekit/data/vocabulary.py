@@ -111,7 +111,7 @@ def load_vocabulary(
 
 def _read_json_files(path: Path, merges: Path | None, folder: Path, config: Mapping[str, Any], added: Added) -> Any:
     if merges is None and path.name != "vocab.json":
-        return _parsed(path, lambda: Tokenizer.from_str(read_text(path)))
+        return _read_pipeline(path, added)
     merges = merges or path.with_name("merges.txt")
     lines = [line for line in read_text(merges).split("\n") if line and not line.startswith("#version")]
     pairs = [line.partition(" ")[::2] for line in lines]
@@ -119,10 +119,18 @@ def _read_json_files(path: Path, merges: Path | None, folder: Path, config: Mapp
     return _completed(bpe, folder, config, added, llama=False)
 
 
+def _read_pipeline(path: Path, added: Added) -> Any:
+    """As in transformers, tokenizer_config.json may list further tokens."""
+    tokenizer = _parsed(path, lambda: Tokenizer.from_str(read_text(path)))
+    further = {index: token for index, token in added.items() if tokenizer.id_to_token(index) is None}
+    _add_tokens(tokenizer, further, path.with_name("tokenizer_config.json"))
+    return tokenizer
+
+
 def _completed(bpe: Any, folder: Path, config: Mapping[str, Any], added: Added, *, llama: bool) -> Any:
     """A pipeline around a bare BPE. Only tokenizer.json states the rules, so without it the family's are used."""
     if (full := folder / "tokenizer.json").is_file():
-        tokenizer = _parsed(full, lambda: Tokenizer.from_str(read_text(full)))
+        tokenizer = _read_pipeline(full, added)
         tokenizer.model = bpe
         return tokenizer
     tokenizer = Tokenizer(bpe)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tunekit.adapters.swap import adapters_fixed
 from tunekit.batch import Example, TokenSequence, build_batch
+from tunekit.data.fitting import place_reasoning
 from tunekit.data.messages import read_turns
 from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.errors import UserError
@@ -71,7 +72,8 @@ class Generator:
             ids = [*vocabulary.opening, *vocabulary.encode([prompt])[0].ids]
         else:
             given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-            messages = [turn.message for turn in read_turns(given, "prompt")]
+            place_reasoning(turns := read_turns(given, "prompt"), self._tokenizer.template.abilities)
+            messages = [turn.message for turn in turns]
             if self.system and not any(message["role"] == "system" for message in messages):
                 messages.insert(0, {"role": "system", "content": self.system})
             ids = vocabulary.encode([self._tokenizer.template.render(messages, tools, prompt=True)])[0].ids

@@ -1,6 +1,7 @@
 """The output head, a chunk of rows at a time, so that the full logits never exist."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,11 +22,16 @@ def target_log_probs(logits: Tensor, targets: Tensor) -> Tensor:
     return -F.cross_entropy(logits, targets, reduction="none")
 
 
+def scoring_like(head: Linear) -> Score:
+    """`target_log_probs` for another head, on the path that this one takes, so that equal weights give equal scores."""
+    return target_log_probs if _is_frozen(head) else partial(target_log_probs)
+
+
 def score_in_chunks(head: Linear, hidden: Tensor, targets: Tensor, score: Score, backend: Backend) -> Tensor:
     def run(rows: Tensor, row_targets: Tensor) -> Tensor | tuple[Tensor, ...]:
         return score(head(rows).float(), row_targets)
 
-    frozen = not any(parameter.requires_grad for parameter in head.parameters())
+    frozen = _is_frozen(head)
     if frozen and score is target_log_probs and backend.streams_head:
         scores: Tensor = _StreamedLogProbs.apply(hidden, head.weight, targets, backend.head_tile)
         return scores
@@ -36,6 +42,10 @@ def score_in_chunks(head: Linear, hidden: Tensor, targets: Tensor, score: Score,
         else:
             parts.append(_joined(checkpoint(run, rows, row_targets, use_reentrant=False)))
     return torch.cat(parts)
+
+
+def _is_frozen(head: Linear) -> bool:
+    return not any(parameter.requires_grad for parameter in head.parameters())
 
 
 def _joined(scores: Tensor | tuple[Tensor, ...]) -> Tensor:

@@ -16,11 +16,10 @@ class Linear(nn.Linear):
     quantised = False  # the weight becomes NF4 as it loads
 
     def forward(self, input: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.bias.to(input.dtype)
-        if self.weight.dtype == input.dtype and not self.weight.requires_grad:
-            return F.linear(input, self.weight, bias)
-        output: Tensor = Product.apply(input, self.weight)
-        return output if bias is None else output + bias
+        plain = self.weight.dtype == input.dtype and not self.weight.requires_grad
+        output: Tensor = F.linear(input, self.weight) if plain else Product.apply(input, self.weight)
+        # Apart from the product, as in an adapted or a trained layer, so that those round as their reference does.
+        return output if self.bias is None else output + self.bias.to(input.dtype)
 
     def reset_parameters(self) -> None:
         """Weights come from a checkpoint."""

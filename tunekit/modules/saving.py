@@ -39,6 +39,8 @@ class LeanSaving(torch.autograd.graph.saved_tensors_hooks):
         stored, dtype, device = tensor.detach(), tensor.dtype, tensor.device
         if tensor.is_leaf:  # constants, such as rotary angles, stay exact and in place
             return lambda: stored
+        if self._backend.compile and torch.empty_like(stored, device="meta").stride() != stored.stride():
+            return lambda: stored  # a copy would close its gaps, and compiled code relies on the strides
         if dtype == torch.float32:
             stored = stored.to(self._backend.saved)
         if self._backend.offload:  # both copies run on the compute stream, so they stay in order

@@ -19,7 +19,7 @@ from tunekit.errors import UserError
 from tunekit.losses import Objective
 from tunekit.models.decoder import Decoder
 from tunekit.modules.backend import Backend, absence, choose_backend, dtype_name, with_fla
-from tunekit.modules.head import Score
+from tunekit.modules.head import Score, scoring_like
 from tunekit.modules.mixing import Mixing, tree_mixing
 from tunekit.parallel.layouts import Layout, allowed_layouts, check_processes
 from tunekit.parallel.loading import load_placed
@@ -145,7 +145,7 @@ class Engine:
         """Move this process's part of the model from the meta device to the real one."""
         self.placement, self.backend = load_placed(self.model, checkpointer, self.chosen, self.backend, seed)
         if self.reference:
-            self.reference.load(self.chosen, self.backend)
+            self.reference.load(self.chosen, self.backend, self.model)
         if self.backend.device.type == "cpu":
             release_freed_memory()
             reuse_freed_memory()
@@ -266,8 +266,9 @@ class Engine:
         if not objective.reference:
             return None
         source = self.reference or self
+        score = scoring_like(self.model.lm_head) if objective.reference == "scores" else None
         with nullcontext() if self.reference else adapters_off(self.model):
-            output = frozen_pass(source.model, source.placement, source.backend, objective, batch, on_cpu)
+            output = frozen_pass(source.model, source.placement, source.backend, score, batch, on_cpu)
         return output if self.model.reads("lm_head", self.model.stage) else None
 
     def _scores(

@@ -60,8 +60,12 @@ def _model_memory(model: Decoder, backend: Backend, layout: Layout, state_bytes:
 
 
 def gathers_narrow(layer: nn.Module, backend: Backend) -> bool:
-    """A fully trained layer's shards travel in bf16 where products would round them to that anyway."""
-    return backend.compute == torch.bfloat16 and all(each.requires_grad for each in layer.parameters())
+    """A fully trained layer's shards travel in bf16 where products would round them to that anyway.
+
+    A recurrent layer's do not, since it uses its rates of decay in fp32.
+    """
+    is_plain = getattr(layer, "linear_attn", None) is None
+    return is_plain and backend.compute == torch.bfloat16 and all(each.requires_grad for each in layer.parameters())
 
 
 class _Size(NamedTuple):

@@ -15,7 +15,7 @@ from tunekit.checkpoint import HFCheckpointer
 from tunekit.losses import Objective
 from tunekit.models.decoder import Decoder
 from tunekit.modules.backend import Backend, with_fla
-from tunekit.modules.head import Score, target_log_probs
+from tunekit.modules.head import Score
 from tunekit.modules.mixing import tree_mixing
 from tunekit.parallel.loading import load_placed
 from tunekit.parallel.placement import Placement
@@ -31,8 +31,9 @@ class Reference:
     def __init__(self, model: Decoder, checkpointer: HFCheckpointer) -> None:
         self.model, self.checkpointer = model.requires_grad_(False).eval(), checkpointer
 
-    def load(self, chosen: Chosen, backend: Backend) -> None:
-        backend = with_fla(backend) if self.model.spec.recurrence else backend
+    def load(self, chosen: Chosen, backend: Backend, trained: Decoder) -> None:
+        """`backend` is what works for the `trained` model."""
+        backend = with_fla(backend) if self.model.spec.recurrence and not trained.spec.recurrence else backend
         self.placement, self.backend = load_placed(self.model, self.checkpointer, chosen, backend, seed=0)
 
     @contextmanager
@@ -61,13 +62,9 @@ def starting_model(model: Decoder, checkpointer: HFCheckpointer) -> Reference | 
 
 @torch.no_grad()
 def frozen_pass(
-    model: Decoder, placement: Placement, backend: Backend, objective: Objective, batch: Batch, on_cpu: Batch
+    model: Decoder, placement: Placement, backend: Backend, score: Score | None, batch: Batch, on_cpu: Batch
 ) -> Tensor:
-    """The targets' log-probabilities, or for an objective that wants logits, what the head would get.
-
-    Of a pipeline's stages, only the last gets that.
-    """
-    score = target_log_probs if objective.reference == "scores" else None
+    """Of a pipeline's stages, only the last gets the result."""
     forward = partial(model, batch, tree_mixing(on_cpu, backend), score, backend, "none")
     output: Tensor = placement.pipeline.relay(forward, len(batch.tokens)) if placement.pipeline else forward()
     return output
