@@ -56,6 +56,7 @@ def surface():
     lines |= {f"key {key} = {default!r}" for key, default in config_keys().items()}
     lines |= {f"key {key} takes {choice!r}" for key, kind in TYPES.items() for choice in _choices(kind)}
     for recipe, keys in recipe_keys().items():
+        lines |= {*_signature(f"tunekit.recipes.{recipe}.build", launch.load_recipe(recipe).build)}
         lines |= {f"recipe {recipe}", *(f"recipe {recipe} key {key} = {default!r}" for key, default in keys.items())}
     lines |= {f"recipe {alias} is {recipe}" for alias, recipe in bundled.RECIPE_ALIASES.items()}
     lines |= {f"config {name}" for name in bundled.config_files()}

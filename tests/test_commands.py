@@ -44,6 +44,8 @@ def test_a_mistake_is_one_line_and_status_2():
         (NAME, "qwen2.5", "qwen2.5.yaml"),
         (NAME, "new/folder/", f"new/folder/{NAME}.yaml"),
         ("lora_finetune_single_device", "mine", "mine.py"),
+        ("generate.py", ".", "generate.py"),
+        ("generate", ".", "generate.yaml"),
     ],
 )
 def test_cp_names_the_copy(name, destination, written):

@@ -266,10 +266,9 @@ def test_a_run_into_the_models_own_folder_loses_nothing(base):
     assert {path: path.read_bytes() for path in base.iterdir() if path.name != "tunekit"} == before
     assert (base / "tunekit/model/config.json").is_file()
 
-    trained("output_dir=logs [1]", "checkpointer.output_dir=base")
-    assert all(path.read_bytes() == content for path, content in before.items())
-    assert (base / "model/config.json").is_file()
-    advice = cli("validate", "tune.yaml", "checkpointer.checkpoint_dir=base/epoch_0").stderr
+    assert "the result goes to logs [1]" in trained("output_dir=logs [1]", "checkpointer.output_dir=base")
+    assert {path: path.read_bytes() for path in base.iterdir() if path.name != "tunekit"} == before
+    advice = cli("validate", "tune.yaml", "checkpointer.checkpoint_dir=logs [1]/epoch_0").stderr
     assert "checkpointer.checkpoint_files=null" in advice
 
 
@@ -322,7 +321,7 @@ def test_import_writes_the_same_run_in_native_form():
         ("collate_fn=mine.collate", "builds its own batches"),
         ("fsdp.cpu_ofload=true", "Did you mean 'cpu_offload'?"),
         ("tasks=[piqa]", "Unknown key 'tasks'"),
-        ("metric_logger=torchtune.training.metric_logging.DiskLogger", "Unknown key 'metric_logger.project'"),
+        ("metric_logger={_component_: torchtune.training.metric_logging.DiskLogger, dri: x}", "'metric_logger.dri'"),
         ("model.lora_rnak=4", "Did you mean 'lora_rank'?"),
         ("epoch=2", "Did you mean 'epochs'?"),
         ("base_model=Qwen/Qwen3-0.6B", "would have no effect"),

@@ -31,7 +31,7 @@ def ls() -> None:
 @click.option("--make-parents", is_flag=True, help="Create the destination's folder.")
 def cp(name: str, destination: str, no_clobber: bool, force: bool, make_parents: bool) -> None:
     """Copy a bundled recipe or config, to edit it."""
-    known = bundled.recipe_files() | bundled.config_files()
+    known = bundled.recipe_files() | ({} if name.endswith(".py") else bundled.config_files())  # some share a name
     stem = name.removesuffix(".py").removesuffix(".yaml")
     if (source := known.get(bundled.RECIPE_ALIASES.get(stem, stem))) is None:
         raise UserError(f"There is no bundled recipe or config named '{name}'. {suggest(stem, known)}")

@@ -95,7 +95,8 @@ def _find_models(native: Node, config: Node) -> Iterator[str]:
         if not folder.exists() and (result := folder.with_name("model")).is_dir():  # a follow-on config's epoch_N
             yield (
                 f"There is no {folder}, but a run of tunekit's has left {result}. To use that, pass "
-                f"{owner}.checkpoint_dir={result} {owner}.checkpoint_files=null"
+                f"{owner}.checkpoint_dir={result} {owner}.checkpoint_files=null, and if the tokenizer's files are gone "
+                f"too, tokenizer.path={result / 'tokenizer.json'} tokenizer.merges_file=null"
             )
         if note := torchtune_models.mismatch(key, config[key], folder):
             yield note

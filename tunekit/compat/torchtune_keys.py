@@ -102,10 +102,13 @@ def _place_outputs(native: Node) -> Iterator[str]:
     if native.get("output_dir") is None:
         return
     output, checkpointer = _folder(native["output_dir"]), _section(native, "checkpointer")
-    if _folder(checkpointer.get("output_dir") or output) == output:
-        checkpointer.pop("output_dir", None)
     sources = [_folder(source) for key in CHECKPOINTERS if (source := _section(native, key).get("source"))]
-    if output in (*sources, *(each.parent for each in sources if each.name == "original")):
+    sources += [each.parent for each in sources if each.name == "original"]
+    if (results := _folder(checkpointer.get("output_dir") or output)) in (output, *sources):
+        checkpointer.pop("output_dir", None)
+        if results != output:
+            yield f"checkpointer.output_dir is the model's own folder, so the result goes to {native['output_dir']}."
+    if output in sources:
         native["output_dir"] = str(Path(native["output_dir"], "tunekit"))
         yield f"output_dir is the model's own folder, so the run writes to {native['output_dir']}."
 

@@ -32,7 +32,9 @@ def _no_logger(name: str) -> Rule:
     return Rule(None, rest_inert="metrics go to metrics.jsonl", remark=f"nothing is sent to {name}")
 
 
-_WANDB_OWN = ("id", "resume", "reinit", "config", "save_code", "allow_val_change")
+_WANDB_OWN = ("id", "resume", "reinit", "config", "save_code", "allow_val_change", "sync_tensorboard")
+# torchtune's other loggers take and ignore what is left of a W&B node.
+_FOR_WANDB = dict.fromkeys(("project", "entity", "group", "name", "job_type", "tags", "notes", "mode"), "it is W&B's")
 RULES: dict[str, Rule] = {
     "modules.loss.CEWithChunkedOutputLoss": _CROSS_ENTROPY,
     "modules.loss.LinearCrossEntropyLoss": _CROSS_ENTROPY,
@@ -57,12 +59,12 @@ RULES: dict[str, Rule] = {
         added={"project": "torchtune"},
     ),
     "training.metric_logging.TensorBoardLogger": Rule(
-        "tunekit.training.TensorBoardLogger", inert={"organize_logs": "each run has its own folder"}
+        "tunekit.training.TensorBoardLogger", inert=_FOR_WANDB | {"organize_logs": "each run has its own folder"}
     ),
     "training.metric_logging.DiskLogger": Rule(
-        None, inert=dict.fromkeys(("log_dir", "filename", "output_fmt"), "metrics go to metrics.jsonl")
+        None, inert=_FOR_WANDB | dict.fromkeys(("log_dir", "filename", "output_fmt"), "metrics go to metrics.jsonl")
     ),
-    "training.metric_logging.StdoutLogger": Rule(None, inert={"log_dir": "metrics go to metrics.jsonl"}),
+    "training.metric_logging.StdoutLogger": Rule(None, inert=_FOR_WANDB | {"log_dir": "metrics go to metrics.jsonl"}),
     "training.metric_logging.CometLogger": _no_logger("Comet"),
     "training.metric_logging.MLFlowLogger": _no_logger("MLflow"),
     "training.setup_torch_profiler": Rule(

@@ -173,7 +173,10 @@ def _import(module: str, path: str) -> Any:
     except ModuleNotFoundError as error:
         if error.name == module:
             return None
-        raise UserError(f"{path}: {module} needs the module '{error.name}', which is not installed.") from error
+        fix = ' A dataset can do without: see "Items of tokens and labels" in docs/data.md.' * (
+            error.name == "torchtune"
+        )
+        raise UserError(f"{path}: {module} needs the module '{error.name}', which is not installed.{fix}") from error
 
 
 def _members(owner: Any) -> list[str]:

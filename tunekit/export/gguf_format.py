@@ -27,7 +27,7 @@ class GGUF(Format):
         self,
         *,
         output_dir: str | Path | None = None,
-        dtype: _Dtype | Literal["f16", "f32"] = "f16",
+        dtype: _Dtype | Literal["f16", "f32"] = "fp16",
     ) -> None:
         super().__init__(output_dir)
         self._chosen = DTYPE_ALIASES.get(dtype, dtype)
