@@ -139,3 +139,9 @@ def test_the_generate_recipe(model_of):
     ]:
         assert message in refused(*command, *overrides)
     assert "no 'model'" in refused("run", "lora_single_device", "--config", write_rows([{"epochs": 2}], "a.yaml"))
+
+
+def test_a_column_map_must_be_a_mapping():
+    assert "column_map cannot be 'abc'" in refused(
+        "run", "generate", "--config", "generate", "prompt=a", "column_map=abc"
+    )

@@ -34,6 +34,8 @@ class Answers:
     ) -> None:
         if (prompt is None) == (prompts_file is None):
             raise UserError("Set either prompt or prompts_file.")
+        if not isinstance(column_map, Mapping | None):
+            raise UserError(f"column_map cannot be {column_map!r}. Write it as in column_map='{{prompt: COLUMN}}'.")
         self._load, self._sampling, self._batch_size = load, sampling, batch_size
         self._prompt, self._prompts_file, self._column_map = prompt, prompts_file, column_map or {}
         self._output = None if output_file is None else user_path(str(output_file))
