@@ -16,12 +16,12 @@ class Suspended(SystemExit):
     """Every process of the run raises it, after the same step."""
 
 
-def suggest(name: object, valid: Iterable[str]) -> str:
-    """A sentence that points from a misspelt name to the nearest valid one."""
+def suggest(name: object, valid: Iterable[str], otherwise: str = "") -> str:
+    """A sentence that points from a misspelt name to the nearest valid one. `otherwise` stands for a long list."""
     options = sorted(map(str, valid))
     lowered = {option.lower(): option for option in reversed(options)}  # AdamW before adamw
     if close := difflib.get_close_matches(str(name).lower(), lowered, n=1, cutoff=0.6):
         return f"Did you mean '{lowered[close[0]]}'?"
     if (initials := "".join(word[:1] for word in str(name).lower().split("_"))) in lowered:  # learning_rate, lr
         return f"Did you mean '{lowered[initials]}'?"
-    return f"Choose from: {', '.join(options)}." if options else "There is nothing to choose from."
+    return otherwise or (f"Choose from: {', '.join(options)}." if options else "There is nothing to choose from.")

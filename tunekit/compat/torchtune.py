@@ -151,7 +151,6 @@ def _rule(name: str, path: str) -> Rule | None:
     for old, new in _MOVED.items():
         current = re.sub(f"^{re.escape(_PREFIX)}{old}", _PREFIX + new, current)
     if current not in RULES and name.startswith(_PREFIX):
-        advice = suggest(current, RULES)
-        advice = advice if advice.startswith("Did") else "docs/torchtune.md lists what it does."  # there are hundreds
+        advice = suggest(current, RULES, "docs/torchtune.md lists what it does.")
         raise UserError(f"{join(path, COMPONENT)}: tunekit does not support {name}. {advice}")
     return RULES.get(current)

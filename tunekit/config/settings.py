@@ -108,10 +108,8 @@ def check_keys(values: Iterable[str], legal: set[str]) -> None:
                 f"'{key}' is a key of the recipe {RECIPE_COMPONENTS[key]}. Run that one, or remove the key."
             )
         if key not in legal:
-            advice = suggest(key, legal)
-            if not advice.startswith("Did"):  # there are too many to list
-                advice = f"`tunekit cat defaults` lists the keys. One of your own needs a ${{{key}}} that uses it."
-            raise UserError(f"Unknown key '{key}'. {advice}")
+            otherwise = f"`tunekit cat defaults` lists the keys. One of your own needs a ${{{key}}} that uses it."
+            raise UserError(f"Unknown key '{key}'. {suggest(key, legal, otherwise)}")
 
 
 def recipe_for(config: Mapping[str, Any]) -> str:

@@ -133,8 +133,7 @@ class LMEval(Evaluator):
         if is_file and not user_path(task).is_file():
             raise Missing(f"no task file {task}")
         if not is_file and task not in manager.all_tasks:
-            advice = suggest(task, manager.all_tasks)
-            advice = advice if advice.startswith("Did") else "`lm-eval ls tasks` lists them."  # there are thousands
+            advice = suggest(task, manager.all_tasks, "`lm-eval ls tasks` lists them.")
             raise UserError(f"lm-eval has no task '{task}'. {advice}")
         try:
             with _harness_seeds(), nullcontext() if is_file else offline_unless_the_hub_answers():
