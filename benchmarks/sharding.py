@@ -28,7 +28,7 @@ class Holdings:
         import torch
 
         from tunekit import world
-        from tunekit.parallel.memory import release_freed_memory
+        from tunekit.parallel.device_memory import release_freed_memory
 
         if trainer.step < 2:
             return

@@ -56,14 +56,15 @@ time_limit: null                  # save and stop before this is up: seconds, 90
 
 # Device and cost
 device: auto                      # cpu, cuda, cuda:N, mps or auto
-dtype: bf16                       # of frozen and saved weights: bf16, fp16, fp32 or auto. Trained ones are fp32
-compile: false                    # torch.compile each layer; on a CPU it needs a C++ compiler
+dtype: auto                       # of frozen and saved weights: bf16, fp16 or fp32; auto is bf16, or fp16 on an old GPU
+compile: false                    # torch.compile what has no Triton kernel here; on a CPU it needs a C++ compiler
 enable_activation_checkpointing: null  # true recomputes whole layers, false nothing; plan.recompute wins
 enable_activation_offloading: false    # on CUDA, keep activations in the host's memory
 plan:                             # how a step is computed, never what it computes
   microbatch_tokens: null         # tokens in one forward and backward pass; null chooses
   share_prefixes: true            # compute tokens that a step's sequences share once
   recompute: null                 # redone in backward to save memory: none, product, attention, layer; null chooses
+  kernels: auto                   # auto is the fastest that pass their check; or triton, or reference
   # replicate x shard x tensor x pipeline is the number of processes. A null degree takes what is left.
   replicate: null                 # copies of the model, each with its own rows
   shard: null                     # processes with their own rows that hold one copy between them

@@ -38,6 +38,6 @@ epochs: 1
 batch_size: 2
 gradient_accumulation_steps: 1
 device: auto
-dtype: bf16
+dtype: auto
 save_every_n_minutes: 60  # a checkpoint takes 850 GB
 keep_last_n_checkpoints: 1

@@ -42,5 +42,5 @@ epochs: 1
 batch_size: 2
 gradient_accumulation_steps: 1
 device: auto
-dtype: bf16
+dtype: auto
 save_adapter_weights_only: true  # `tunekit export` merges it into the base

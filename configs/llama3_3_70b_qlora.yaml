@@ -43,5 +43,5 @@ epochs: 1
 batch_size: 2
 gradient_accumulation_steps: 4
 device: auto
-dtype: bf16
+dtype: auto
 save_adapter_weights_only: true  # `tunekit export` merges it into the base

@@ -50,7 +50,7 @@ one_pass: true
 drop_last: true
 global_batch_size: 1024
 device: auto
-dtype: bf16
+dtype: auto
 speed_window: 20
 
 save_every_n_steps: 1000

@@ -43,4 +43,4 @@ epochs: 1
 batch_size: 2
 gradient_accumulation_steps: 8
 device: auto
-dtype: bf16
+dtype: auto

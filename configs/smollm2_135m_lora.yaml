@@ -46,4 +46,4 @@ epochs: 1
 batch_size: 2
 gradient_accumulation_steps: 4
 device: auto
-dtype: bf16
+dtype: auto

@@ -41,4 +41,4 @@ max_steps: 400
 global_batch_size: 8
 log_every_n_steps: 20
 device: auto
-dtype: bf16
+dtype: auto

@@ -42,9 +42,10 @@ def random_tree(seed):
     return [Example(sequences[:2]), *(Example([each]) for each in sequences[2:])]
 
 
-def loaded_engine(folder, *, plan=None, device="cpu", dtype="fp32", backend=None, **lora):
+def loaded_engine(folder, *, plan=None, device="cpu", dtype="fp32", backend=None, compile=False, **lora):
     """An engine whose adapter is non-zero. `backend` overrides fields of the one chosen for the device."""
-    engine = Engine(lora_decoder(folder, **EVERY_LAYER | lora), plan or Plan(), device=device, dtype=dtype)
+    model = lora_decoder(folder, **EVERY_LAYER | lora)
+    engine = Engine(model, plan or Plan(), device=device, dtype=dtype, compile=compile)
     engine.choose_plan(Loader(random_examples([300]), 1))
     engine.load(HFCheckpointer(folder), seed=0)
     engine.backend = replace(engine.backend, **backend or {})

@@ -28,7 +28,9 @@ from tunekit.checkpoint import HFCheckpointer
 from tunekit.generation.loading import describe_trained
 from tunekit.losses import ChunkedCrossEntropy
 from tunekit.modules.linear import Linear
-from tunekit.modules.nf4 import dequantise, quantise
+from tunekit.ops.backend import choose_backend
+from tunekit.ops.formats import NF4
+from tunekit.ops.nf4 import dequantise, quantise
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
 
@@ -40,13 +42,13 @@ def test_dora_with_dropout_equals_peft_under_the_same_draws(model_of):
     theirs = peft_twin(engine, model_of("qwen2")).base_model.model.get_submodule(path).train()
     x, upstream = torch.randn(9, 64, requires_grad=True), torch.randn(9, 64)
     results = []
-    for layer in (ours, theirs):
+    for layer, arguments in ((ours, [engine.backend]), (theirs, [])):
         torch.manual_seed(1)
-        output = layer(x)
+        output = layer(x, *arguments)
         trained = [each for each in layer.parameters() if each.requires_grad]
         results.append(dict(enumerate([output, *torch.autograd.grad(output, [x, *trained], upstream)])))
     assert gap(*results) < 1e-5
-    assert gap(ours.eval()(x), results[0][0]) > 1e-3
+    assert gap(ours.eval()(x, engine.backend), results[0][0]) > 1e-3
 
 
 def test_dora_starts_as_its_base_and_then_follows_peft_step_by_step(model_of):
@@ -79,12 +81,12 @@ def test_nf4_takes_any_shape(shape):
     weight = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 0.02
     weight[1::5] = 0
     layer = Linear(shape[1], shape[0], bias=False)
-    layer.weight = torch.nn.Parameter(quantise(weight), requires_grad=False)
+    layer.weight, layer.format = torch.nn.Parameter(quantise(weight), requires_grad=False), NF4
     dense = layer.dense_weight(torch.float32)
     assert gap(dense, weight) < 0.1
     assert not dense[1::5].any()
     x = torch.randn(5, shape[1], requires_grad=True)
-    outputs = layer(x), F.linear(x, dense)
+    outputs = layer(x, choose_backend("cpu", "fp32")), F.linear(x, dense)
     assert gap(*outputs) < 1e-5
     assert gap(*(torch.autograd.grad(each.square().sum(), x)[0] for each in outputs)) < 1e-5
 
@@ -153,7 +155,7 @@ def test_loss_scaling_saves_small_gradients_and_backs_off_from_overflow(model_of
     half = loaded_engine(model_of("qwen2"), dtype="fp16", backend={"compute": torch.float16}, use_dora=True)
 
     def gradients(engine, count):
-        engine.run(examples, objective, count)
+        engine.train_step(examples, objective, count, lambda: None)
         return {key: each.grad for key, each in engine.model.named_parameters() if each.requires_grad}
 
     assert gap(gradients(half, 1e7), gradients(exact, 1e7)) < 0.05  # as in a step of ten million targets

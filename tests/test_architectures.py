@@ -2,7 +2,6 @@
 
 import json
 import math
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +18,10 @@ from tunekit.data import Loader, chat_tokenizer
 from tunekit.generation import Sampling
 from tunekit.generation.generator import Generator
 from tunekit.models import full_decoder, new_decoder
-from tunekit.modules.attention import tree_attention
-from tunekit.modules.backend import choose_backend
 from tunekit.modules.mixing import tree_mixing
-from tunekit.modules.scoring import Scoring, alibi_slopes
+from tunekit.ops.attention import tree_attention
+from tunekit.ops.backend import choose_backend
+from tunekit.ops.scoring import Scoring, alibi_slopes
 from tunekit.parallel import Engine
 
 CPU = choose_backend("cpu", "fp32")
@@ -97,14 +96,14 @@ def test_alibi_in_the_fused_kernel_equals_the_portable_one():
     batch = build_batch(random_tree(1), multiple=128)
     q, k, v = (torch.randn(len(batch.tokens), heads, 16) for heads in (4, 2, 2))
     scoring = Scoring(batch.positions, alibi_slopes(4, 8, CPU.device), 0)
-    fused, portable = (tree_attention(batch.subtree_end, replace(CPU, flex=flex)) for flex in (True, False))
+    fused, portable = (tree_attention(batch, CPU.using(attention=form)) for form in ("flex", "reference"))
     with torch.no_grad():
         assert gap(fused(q, k, v, scoring), portable(q, k, v, scoring)) < 1e-5
 
 
 def test_attention_dropout_drops_probabilities_and_its_gradient_follows():
     batch = build_batch(random_examples([150]))
-    attend, scoring = tree_attention(batch.subtree_end, CPU), Scoring(batch.positions, None, 0.25)
+    attend, scoring = tree_attention(batch, CPU), Scoring(batch.positions, None, 0.25)
     q, k = (torch.randn(150, 1, 150, requires_grad=True) for _ in range(2))
     v = torch.randn(150, 1, 150, requires_grad=True)
     torch.manual_seed(0)

@@ -14,14 +14,14 @@ from tunekit.adapters.lora import AdapterSpec, LoRALinear
 from tunekit.batch import build_batch
 from tunekit.losses import ChunkedCrossEntropy
 from tunekit.modules import attention_flex
-from tunekit.modules.attention import tree_attention
-from tunekit.modules.backend import Backend
+from tunekit.ops.attention import tree_attention
+from tunekit.ops.backend import Backend
 from tunekit.modules.head import score_in_chunks, target_log_probs
 from tunekit.modules.linear import Linear
 from tunekit.modules.mlp import swiglu
 from tunekit.modules.norm import RMSNorm
 from tunekit.modules.rope import Rope
-from tunekit.modules.saving import LeanSaving
+from tunekit.ops.saving import LeanSaving
 from tunekit.parallel import startup
 
 CPU = Backend(torch.device("cpu"), torch.bfloat16, torch.float32)

@@ -12,7 +12,7 @@ from several import DORA, KINDS, ON_FOUR, assert_same_result, assert_same_run, c
 from tunekit import Plan
 from tunekit.models import full_decoder, lora_decoder
 from tunekit.models.spec import ModelSpec
-from tunekit.modules.backend import choose_backend
+from tunekit.ops.backend import choose_backend
 from tunekit.parallel.layouts import Layout, allowed_layouts, stages
 from tunekit.parallel.microbatches import cut_in_step
 from tunekit.parallel.planning import choose_plan

@@ -34,8 +34,12 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_d
 from tunekit import Example, TokenSequence
 from tunekit.data import chat_dataset, chat_tokenizer
 from tunekit.generation import Sampling, load_generator
-from tunekit.modules import recurrence
-from tunekit.parallel import startup
+from tunekit.ops import recurrence
+from tunekit.ops.backend import choose_backend
+from tunekit.ops.delta_rule import Heads
+from tunekit.ops.rope import HeadShape
+from tunekit.ops.trials import Shapes
+from tunekit.ops.verdicts import check
 
 LAYOUTS = ["qwen3_5", "qwen3_5_text"]
 
@@ -71,6 +75,10 @@ def fla_of(leaks):
 
     def rule(q, k, v, g, beta, *, initial_state, cu_seqlens, cu_seqlens_cpu, **options):
         parts, group = [], v.shape[2] // q.shape[2]
+        if g.ndim == 4:  # KDA's decay for each channel
+            assert g.shape[-1] == k.shape[-1]
+            assert (g == g[..., :1]).all()
+            g = g.mean(-1)
         q, k = q.repeat_interleave(group, 2), k.repeat_interleave(group, 2)
         for (start, stop), state in zip(pairwise(cu_seqlens.tolist()), initial_state, strict=True):
             first = parts[-1][1] if leaks and parts else state[None]
@@ -79,7 +87,7 @@ def fla_of(leaks):
         outputs, states = zip(*parts, strict=True)
         return torch.cat(outputs, 1), torch.cat(states)
 
-    return SimpleNamespace(chunk_gated_delta_rule=rule)
+    return SimpleNamespace(chunk_gated_delta_rule=rule, chunk_kda=rule)
 
 
 @pytest.mark.parametrize("family", LAYOUTS)
@@ -89,10 +97,12 @@ def test_lengths_around_a_chunk(model_of, family):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("path", ["a piece at a time", "a level at a time", "fla"])
+@pytest.mark.parametrize("path", ["a piece at a time", "a level at a time", "fla", "fla_kda"])
 def test_segments_shorter_than_the_window(model_of, seed, path, monkeypatch):
-    engine = loaded_engine(model_of("qwen3_5"), backend={"fla": path == "fla"})
-    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", fla_of(leaks=False))
+    engine = loaded_engine(model_of("qwen3_5"))
+    if path.startswith("fla"):
+        engine.backend = engine.backend.using(recurrence=path)
+        monkeypatch.setitem(sys.modules, f"fla.ops.{'kda' if 'kda' in path else 'gated_delta_rule'}", fla_of(False))
     if path == "a level at a time":  # as a GPU without the library does
         grouped, on_gpu = recurrence._grouped, replace(engine.backend, device=torch.device("cuda"))
         monkeypatch.setattr(recurrence, "_grouped", lambda pieces, _: grouped(pieces, on_gpu))
@@ -111,12 +121,11 @@ def test_a_state_that_is_forgotten_at_once(model_of, monkeypatch):
 
 
 @pytest.mark.parametrize("leaks", [False, True])
-def test_the_library_is_kept_only_if_it_agrees_at_start_up(model_of, leaks, monkeypatch, capsys):
+def test_the_library_passes_its_check_only_if_it_agrees(leaks, monkeypatch):
     monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", fla_of(leaks))
-    engine = loaded_engine(model_of("qwen3_5"))
-    working = startup.working_backend(engine.model, replace(engine.backend, fla=True, flex=True))
-    assert working == replace(engine.backend, fla=not leaks)  # flex has no backward pass on a CPU
-    assert ("Going on without flash-linear-attention" in capsys.readouterr().err) == leaks
+    shapes = Shapes(64, 96, HeadShape(4, 2, 32), 4, recurrence=Heads(2, 4, 16, 16))
+    verdict = check("recurrence", choose_backend("cpu", "fp32").using(recurrence="fla"), shapes)
+    assert (verdict.failure, verdict.passed) == (None, not leaks)
 
 
 def test_prompts_that_are_short_or_begin_with_one_another(model_of):

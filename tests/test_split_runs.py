@@ -61,9 +61,10 @@ class Products:
     def check(self, trainer):
         trainer.engine.backend = replace(trainer.engine.backend, compute=self.dtype)
 
-class Flex:
+class NarrowOnOne:
     def check(self, trainer):
-        trainer.engine.backend = replace(trainer.engine.backend, flex=world.rank() == 1)
+        compute = torch.bfloat16 if world.rank() == 1 else torch.float32
+        trainer.engine.backend = replace(trainer.engine.backend, compute=compute)
 
 class FullDisk:
     def on_step(self, trainer, metrics):
@@ -166,7 +167,7 @@ def test_all_else_in_a_run_works_with_a_split_model(model_of, subtests):
             model_of, "full", "stage2", "hooks=[parts.FullDisk, parts.Reader]", "save_every_n_steps=1", "max_steps=3"
         )
     ]
-    runs += [command(model_of, "lora", "pipeline", "hooks=[parts.Flex]", "max_steps=1")]
+    runs += [command(model_of, "lora", "pipeline", "hooks=[parts.NarrowOnOne]", "max_steps=1")]
     result = run_all(2, runs)
 
     for name, (kind, _, *changes) in cases.items():
@@ -189,8 +190,9 @@ def test_all_else_in_a_run_works_with_a_split_model(model_of, subtests):
         assert sorted(os.listdir("full-stage2/checkpoints")) == ["step_1", "step_3"]
     with subtests.test("one process alone can read its pieces"):
         assert all(0 < step["own_norm"] < step["grad_norm"] for step in steps("full-stage2"))
-    with subtests.test("a kernel that fails in one process is dropped in all"):
-        assert "Going on without fused attention" in result.stderr
+    with subtests.test("processes that differ in their products all compute in fp32"):
+        assert cli("run", *command(model_of, "lora", "", "max_steps=1", "output_dir=wide")).exit_code == 0
+        assert_same_run("lora-pipeline", "wide")
     with subtests.test("a checkpoint in pieces is a model"):
         checkpoint = Path("full-pipeline/checkpoints/step_2")
         assert cli("export", checkpoint, "--format", "hf", "--output", "exported").exit_code == 0

@@ -7,6 +7,7 @@ from annotated_types import Ge, Gt, Le
 
 DEVICE = r"auto|cpu|mps|cuda(:(0|[1-9]\d?))?"
 Recompute = Literal["none", "product", "attention", "layer"]  # from the most memory to the least
+KernelChoice = Literal["auto", "triton", "reference"]
 DEGREES = ("replicate", "shard", "tensor", "pipeline")  # their product is the number of processes
 
 
@@ -17,6 +18,7 @@ class Plan:
     microbatch_tokens: Annotated[int, Gt(0)] | None = None
     share_prefixes: bool = True
     recompute: Recompute | None = None
+    kernels: KernelChoice = "auto"
     replicate: Annotated[int, Gt(0)] | None = None
     shard: Annotated[int, Gt(0)] | None = None
     shard_stage: Annotated[int, Ge(1), Le(3)] | None = None

@@ -1,13 +1,18 @@
 """LoRA: a frozen linear layer plus a trained low-rank update."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tunekit.modules.linear import Linear, input_gradient, product
+from tunekit.modules.linear import Linear
+from tunekit.ops.backend import Backend
+from tunekit.ops.product import LowRank, product, stack
+
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -28,8 +33,9 @@ class LoRALinear(Linear):
 
     def __init__(self, base: Linear, spec: AdapterSpec) -> None:
         super().__init__(base.in_features, base.out_features, device="meta")
-        self.weight, self.bias, self.quantised = base.weight, base.bias, base.quantised
-        self.spec, self.enabled = spec, True
+        self.weight, self.bias, self.format = base.weight, base.bias, base.format
+        self.spec, self.adapted = spec, True
+        self.derived: dict[str, Any] | None = None  # kept while the adapter is sure not to change
         self.lora_A = nn.Parameter(base.weight.new_empty(spec.rank, self.in_features, dtype=torch.float32))
         self.lora_B = nn.Parameter(base.weight.new_empty(self.out_features, spec.rank, dtype=torch.float32))
 
@@ -43,56 +49,33 @@ class LoRALinear(Linear):
         self.lora_A = nn.Parameter(first.to(self.weight.device))
         self.lora_B = nn.Parameter(torch.zeros(self.lora_B.shape, device=self.weight.device))
 
-    def forward(self, input: Tensor) -> Tensor:
-        if not self.enabled:
-            return super().forward(input)
-        dropout = self.spec.dropout
-        return self._adapted(input, F.dropout(input, dropout) if self.training and dropout else None)
+    def multiply(self, x: Tensor, layers: Sequence[Linear], backend: Backend) -> Tensor:
+        if not self.adapted:
+            return super().multiply(x, layers, backend)
+        return self._with_updates(x, layers, backend, self._dropout)
 
-    def _adapted(self, x: Tensor, dropped: Tensor | None) -> Tensor:
-        return self._low_rank(x, dropped, self.bias)
+    @property
+    def _dropout(self) -> float:
+        return self.spec.dropout * self.training
 
-    def _low_rank(self, x: Tensor, dropped: Tensor | None, bias: Tensor | None) -> Tensor:
-        output: Tensor = _LoRA.apply(x, dropped, self.weight, bias, self.lora_A, self.lora_B, self.spec.scale)
-        return output
+    def _with_updates(self, x: Tensor, layers: Sequence[Linear], backend: Backend, dropout: float) -> Tensor:
+        """Each adapter draws its own dropout."""
+        weights = [layer.formatted for layer in layers]
+        updates = [
+            LowRank(number, layer.lora_A, layer.lora_B, F.dropout(x, dropout) if dropout else None)
+            for number, layer in enumerate(layers)
+            if isinstance(layer, LoRALinear)
+        ]
+        stacked = self._once(f"{len(layers)} stacked", lambda: stack(updates, weights, self.spec.scale, x.dtype))
+        return product(x, weights, backend, updates, stacked)
+
+    def _once(self, name: str, make: Callable[[], _Value]) -> _Value:
+        if self.derived is None:
+            return make()
+        if name not in self.derived:
+            self.derived[name] = make()
+        value: _Value = self.derived[name]
+        return value
 
     def _merge(self, rows: slice, block: Tensor) -> Tensor:
         return torch.addmm(block, self.lora_B[rows], self.lora_A, alpha=self.spec.scale)
-
-
-class _LoRA(torch.autograd.Function):
-    """Adds the update into the base output in place, and saves only the input and the rank-wide product."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        dropped: Tensor | None,
-        weight: Tensor,
-        bias: Tensor | None,
-        a: Tensor,
-        b: Tensor,
-        scale: float,
-    ) -> Tensor:
-        source = x if dropped is None else dropped
-        narrow = a.to(x.dtype) @ source.T  # [rank, tokens]: such thin products are fastest with the rank first
-        output = product(x, weight).addmm_(narrow.T, b.to(x.dtype).T, alpha=scale)
-        ctx.save_for_backward(source, narrow, weight, a, b)
-        ctx.scale, ctx.has_dropout = scale, dropped is not None
-        return output if bias is None else output.add_(bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        source, narrow, weight, a, b = ctx.saved_tensors
-        a = a.to(grad.dtype)
-        grad_narrow = (b.to(grad.dtype).T @ grad.T).mul_(ctx.scale)
-        grad_x = grad_dropped = None
-        if ctx.needs_input_grad[0]:
-            grad_x = input_gradient(grad, weight, source.shape[1])
-            if ctx.has_dropout:
-                grad_dropped = grad_narrow.T @ a
-            else:
-                grad_x.addmm_(grad_narrow.T, a)
-        grad_bias = grad.sum(0) if ctx.needs_input_grad[3] else None
-        grad_b = (narrow @ grad).float().mul_(ctx.scale).T
-        return grad_x, grad_dropped, None, grad_bias, grad_narrow @ source, grad_b, None

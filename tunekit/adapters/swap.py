@@ -1,8 +1,7 @@
 """Puts adapters into a model, finds them, and switches them."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from itertools import chain
 
 from torch import nn
 
@@ -33,31 +32,21 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
     layers = adapters(model).values()
     try:
         for layer in layers:
-            layer.enabled = False
+            layer.adapted = False
         yield
     finally:
         for layer in layers:
-            layer.enabled = True
+            layer.adapted = True
 
 
 @contextmanager
-def adapters_fixed(parts: Iterable[nn.Module]) -> Iterator[None]:
-    """A promise that no adapter changes within this, so that DoRA takes its norms once and not in every pass.
-
-    They are taken as each of the model's `parts` is first called, since a sharded one is whole only then.
-    """
-    layers = {part: [each for each in part.modules() if isinstance(each, DoRALinear)] for part in parts}
-
-    def take_norms(part: nn.Module, _: object) -> None:
-        for layer in layers[part]:
-            if layer.known_norms is None:
-                layer.known_norms = layer.row_norms()
-
-    hooks = [part.register_forward_pre_hook(take_norms) for part in layers if layers[part]]
+def adapters_fixed(model: nn.Module) -> Iterator[None]:
+    """A promise that no adapter changes within this, so that each is cast once, and DoRA takes its norms once."""
+    layers = adapters(model).values()
     try:
+        for layer in layers:
+            layer.derived = {}
         yield
     finally:
-        for hook in hooks:
-            hook.remove()
-        for layer in chain(*layers.values()):
-            layer.known_norms = None
+        for layer in layers:
+            layer.derived = None

@@ -41,9 +41,15 @@ def identity_of(settings: Mapping[str, Any]) -> dict[str, Any]:
     plan, steps = settings["plan"], settings["autotune"]["trial_steps"]
     kept = {key: settings[key] for key in settings if key not in ("output_dir", "resume_from_checkpoint")}
     kept |= {"plan": [plan["share_prefixes"], plan["offload"]], "autotune": {"trial_steps": steps}}
+    kept["plan.kernels"] = plan["kernels"]
     # A profiler or a logger writes below output_dir, and no trial has either.
     kept = {key: value for key, value in kept.items() if key not in ("profiler", "metric_logger", "export")}
-    return dict(json.loads(json.dumps(kept, default=str)))
+    return _without_auto(json.loads(json.dumps(kept, default=str)))
+
+
+def _without_auto(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """The survey says which dtype that stands for."""
+    return {key: value for key, value in identity.items() if (key, value) != ("dtype", "auto")}
 
 
 def read_state(folder: Path) -> State | None:
@@ -54,7 +60,7 @@ def read_state(folder: Path) -> State | None:
         version = saved["format_version"]
         if version == FORMAT_VERSION:
             trials = [Trial(**each | {"candidate": Candidate(**each["candidate"])}) for each in saved["trials"]]
-            return State(dict(saved["identity"]), trials, saved["finished"])
+            return State(_without_auto(dict(saved["identity"])), trials, saved["finished"])
     except (KeyError, TypeError, ValueError, UserError) as error:
         raise UserError(f"{path} is not as a search wrote it. Set output_dir to a new folder.") from error
     raise UserError(f"{path} is from a later tunekit. Upgrade tunekit, or set output_dir to a new folder.")

@@ -13,8 +13,8 @@ from tunekit import launch
 from tunekit.autotune.space import Candidate
 from tunekit.batch import tree_size
 from tunekit.errors import UserError
-from tunekit.modules.backend import absence
-from tunekit.parallel.memory import available_memory
+from tunekit.ops.backend import absence, dtype_name
+from tunekit.parallel.device_memory import available_memory
 from tunekit.plan import Plan
 from tunekit.training import Evaluate
 from tunekit.training.trainer import Trainer
@@ -88,6 +88,7 @@ def survey(recipe: str, config: str, candidates: Sequence[Candidate], neighbours
         "the training data": trainer.data.dataset.fingerprint(),
         "the model's shape": f"{trainer.model.spec.layers} layers, {size:,} parameters",
         "the device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "dtype": dtype_name(trainer.engine.backend.weights),
     }
     missing = [line for hook in trainer.hooks if isinstance(hook, Evaluate) for line in hook.missing()]
     if (path := trainer.folder.load_path) and not path.is_dir():

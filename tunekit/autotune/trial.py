@@ -10,7 +10,8 @@ from tunekit import launch, world
 from tunekit.batch import Example
 from tunekit.data import Loader
 from tunekit.errors import UserError
-from tunekit.parallel.memory import is_out_of_memory, peak_memory
+from tunekit.ops.backend import is_out_of_memory
+from tunekit.parallel.device_memory import peak_memory
 from tunekit.parallel.microbatches import cut
 from tunekit.parallel.replicas import deal
 from tunekit.plan import Plan, share_count

@@ -23,7 +23,7 @@ from tunekit.models.decoder import Decoder
 from tunekit.models.meta import model_settings
 from tunekit.models.spec import OWN_FAMILY, rope_parameters
 from tunekit.modules.linear import Linear
-from tunekit.modules.nf4 import quantise
+from tunekit.ops.formats import DENSE
 from tunekit.terminal import warn
 from tunekit.text import write_json
 
@@ -126,7 +126,9 @@ class HFCheckpointer:
                     _hold(model, key, stored, device, dtype)
             if layer and model.reads(layer, model.stage):
                 start_adapters(layer)
-                place(model.get_submodule(layer))
+                loaded: Any = model.get_submodule(layer)
+                place(loaded)
+                loaded.pack()
         model.tie_head()
         if model.reads(HEAD, model.stage):
             start_adapters("lm_head")
@@ -250,10 +252,9 @@ def _held_as(key: str, dtype: torch.dtype) -> torch.dtype:
 def _hold(model: Decoder, key: str, stored: Tensor, device: torch.device, dtype: torch.dtype) -> None:
     owner, _, name = key.rpartition(".")
     module, trained = model.get_submodule(owner), model.get_parameter(key).requires_grad
-    is_quantised = name == "weight" and isinstance(module, Linear) and module.quantised
+    held = module.format if name == "weight" and isinstance(module, Linear) else DENSE
     dtype = torch.float32 if trained else _held_as(key, dtype)
-    loaded = quantise(stored.to(device)) if is_quantised else stored.to(device, dtype)
-    setattr(module, name, nn.Parameter(loaded, trained))
+    setattr(module, name, nn.Parameter(held.encode(stored.to(device), dtype), trained))
 
 
 def _both_rope_layouts(config: dict[str, Any]) -> dict[str, Any]:

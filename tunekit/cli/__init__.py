@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from tunekit.cli import files, results, runs, tokens
+from tunekit.cli import doctor, files, results, runs, tokens
 from tunekit.errors import UserError
 
 __all__ = ["main"]
@@ -37,6 +37,7 @@ for command in (
     runs.check,
     runs.autotune,
     runs.validate,
+    doctor.doctor,
     results.chat,
     results.report,
     results.export,

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from tunekit.cards import CARDS
 from tunekit.cli import torchrun
 from tunekit.disk import writing
 from tunekit.errors import UserError
@@ -62,12 +63,18 @@ def autotune(recipe: str, config: str, overrides: tuple[str, ...]) -> None:
 @_overrides
 @click.option("--json", "as_json", is_flag=True, help="Print the report as one JSON object.")
 @click.option("--dump", type=click.Path(dir_okay=False, path_type=Path), help="Write each sequence's tokens and mask.")
-def check(recipe: str, config: str, overrides: tuple[str, ...], as_json: bool, dump: Path | None) -> None:
+@click.option(
+    "--card", type=click.Choice(CARDS, case_sensitive=False), help="Plan for this GPU, which need not be here."
+)
+def check(
+    recipe: str, config: str, overrides: tuple[str, ...], as_json: bool, dump: Path | None, card: str | None
+) -> None:
     """Show what a run would learn and cost, without loading the weights."""
     from tunekit import launch
     from tunekit.cli import inputs
     from tunekit.export import Export
     from tunekit.preflight import display
+    from tunekit.preflight.duration import training_seconds
     from tunekit.preflight.report import examine
     from tunekit.training.trainer import Trainer
 
@@ -82,11 +89,13 @@ def check(recipe: str, config: str, overrides: tuple[str, ...], as_json: bool, d
         trainer = launch.build_loaded(recipe, module, loaded)
         if not isinstance(trainer, Trainer):
             raise UserError(f"{recipe} trains nothing, so there is nothing to check. Use `tunekit validate`.")
+        if card:
+            trainer.engine.assume(CARDS[card])
         trainer.choose_plan()
         for hook in trainer.hooks:
             if isinstance(hook, Export):
                 hook.check_needs(trainer)
-        report = replace(examine(trainer, download=False), missing=missing)
+        report = replace(examine(trainer, download=False), missing=missing, training_seconds=training_seconds(trainer))
     if dump:
         _dump(trainer, dump)
     if as_json:

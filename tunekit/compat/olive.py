@@ -13,7 +13,7 @@ Node = dict[str, Any]
 _TRAINING = ("lora", "dora", "qlora")
 # In the only order that works.
 _LATER = ("MergeAdapterWeights", "OnnxConversion", "OrtTransformersOptimization", "ExtractAdapters", "ModelBuilder")
-_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_DTYPES = {"auto": "auto", "bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _ATTENTION, _MLP = ["q_proj", "k_proj", "v_proj", "o_proj"], ["gate_proj", "up_proj", "down_proj"]
 # Where Olive's defaults differ from those of transformers' Trainer.
 _TRAINER_DEFAULTS = {"learning_rate": 2e-4, "lr_scheduler_type": "constant", "warmup_ratio": 0.03}
@@ -55,7 +55,7 @@ def translate(recipe: Section) -> Node:
         "enable_activation_checkpointing": arguments.take("gradient_checkpointing", bool, True),
         **training_settings(arguments, _TRAINER_DEFAULTS, validates="dataset_val" in data),
         "device": host or "auto",
-        "dtype": training.choose("torch_dtype", _DTYPES, "bfloat16"),
+        "dtype": training.choose("torch_dtype", _DTYPES, "auto"),
         "save_adapter_weights_only": "MergeAdapterWeights" not in later,
         "export": _onnx(
             later, "dora" if kind == "dora" else "lora", "auto" if host and host == target else target or "cpu"

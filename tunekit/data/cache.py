@@ -12,12 +12,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 from filelock import FileLock
 
 from tunekit.batch import Example, TokenSequence
 from tunekit.data.examples import INDEX
 from tunekit.data.findings import Findings
+from tunekit.disk import cache_folder
 from tunekit.errors import UserError
 from tunekit.text import read_json, write_json
 
@@ -52,7 +52,7 @@ class TokenCache:
 
 
 def cached(key: str, prepare: Prepare) -> TokenCache:
-    root = Path(os.environ.get("TUNEKIT_CACHE") or platformdirs.user_cache_dir("tunekit")) / "tokens"
+    root = cache_folder() / "tokens"
     folder = root / f"v{CACHE_VERSION}-{key[:32]}"
     if found := _opened(folder):
         return found

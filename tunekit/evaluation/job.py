@@ -15,7 +15,7 @@ from tunekit.disk import nearest_existing, replace_text, user_path, writing
 from tunekit.errors import UserError
 from tunekit.evaluation.evaluator import Suite
 from tunekit.generation.loading import describe_trained
-from tunekit.modules.backend import dtype_name
+from tunekit.ops.backend import dtype_name
 from tunekit.parallel import Engine
 from tunekit.plan import Plan
 from tunekit.terminal import console, printable

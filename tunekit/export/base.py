@@ -15,7 +15,7 @@ from tunekit.errors import UserError
 from tunekit.export.probes import Probe, Reading, compare, make_probes
 from tunekit.generation.loading import Trained
 from tunekit.models.spec import OWN_FAMILY
-from tunekit.parallel.memory import release_freed_memory
+from tunekit.parallel.device_memory import release_freed_memory
 from tunekit.terminal import console, printable, warn
 from tunekit.text import write_json
 

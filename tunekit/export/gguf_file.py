@@ -19,8 +19,8 @@ from tunekit.export.base import within_range
 from tunekit.generation.loading import Trained
 from tunekit.models.decoder import Decoder
 from tunekit.models.spec import ModelSpec
-from tunekit.modules.delta_rule import Heads
 from tunekit.modules.rope import Rope
+from tunekit.ops.delta_rule import Heads
 
 Type = gguf.GGMLQuantizationType
 _TYPES = {

@@ -19,7 +19,7 @@ from tunekit.export.base import Format
 from tunekit.export.card import model_card
 from tunekit.export.probes import Probe, Reading
 from tunekit.generation.loading import Trained
-from tunekit.modules.backend import DTYPES, dtype_name
+from tunekit.ops.backend import DTYPES, dtype_name
 from tunekit.terminal import console
 
 _Dtype = Literal["bf16", "fp16", "fp32"]

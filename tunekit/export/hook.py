@@ -16,8 +16,8 @@ from tunekit.disk import refuse_unless_free
 from tunekit.errors import UserError
 from tunekit.export.base import RECORD, Format
 from tunekit.generation.loading import Trained, describe_trained
-from tunekit.modules.backend import dtype_name
-from tunekit.parallel.memory import available_memory
+from tunekit.ops.backend import dtype_name
+from tunekit.parallel.device_memory import available_memory
 from tunekit.terminal import gigabytes, warn
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from tunekit.errors import UserError
 from tunekit.export.base import Format, require_extra
 from tunekit.export.probes import Probe, Reading
 from tunekit.generation.loading import Trained
-from tunekit.modules.backend import DTYPES
+from tunekit.ops.backend import DTYPES
 from tunekit.terminal import warn
 from tunekit.text import write_json
 

@@ -13,10 +13,10 @@ from torch.export import Dim
 
 from tunekit.adapters.swap import adapters
 from tunekit.models.decoder import Decoder
-from tunekit.models.mixers import Context
 from tunekit.models.spec import ModelSpec
 from tunekit.modules.linear import Linear
 from tunekit.modules.mixing import Mixing
+from tunekit.ops.backend import Backend
 from tunekit.terminal import quietly
 
 OPSET = 20
@@ -66,7 +66,7 @@ class _Projection(nn.Module):
         super().__init__()
         self.weight, self.bias = nn.Parameter(linear.weight.new_empty(linear.weight.shape[::-1])), linear.bias
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, backend: Backend) -> Tensor:
         return x @ self.weight if self.bias is None else x @ self.weight + self.bias
 
 
@@ -101,12 +101,17 @@ class _WithCache(nn.Module):
             mixed = (scores.softmax(-1).to(v.dtype) @ present[-1]).reshape(batch, spec.heads, new, spec.head_size)
             return mixed.transpose(1, 2).reshape(-1, spec.heads * spec.head_size)
 
-        context = Context(Mixing(attend), self.decoder.angles(positions.flatten()), self._dtype, "none")
-        x = body.embed_tokens(ids.flatten()).float()
+        backend = Backend(torch.device("cpu"), self._dtype, self._dtype)
+        context = self.decoder.context(positions.flatten(), Mixing(attend), backend, "none")
+        x, update = body.embed_tokens(ids.flatten()).float(), None
         for layer in body.layers.values():
-            x = layer(x, context, None)
-        hidden = body.norm(x, self._dtype)
-        logits = nn.functional.linear(hidden, body.embed_tokens.weight) if self._tied else self.decoder.lm_head(hidden)
+            x, update = layer(x, update, context, None)
+        _, hidden = body.norm.after_adding(x, update, backend)
+        logits = (
+            nn.functional.linear(hidden, body.embed_tokens.weight)
+            if self._tied
+            else self.decoder.lm_head(hidden, backend)
+        )
         return logits.reshape(batch, new, spec.vocab_size), *present
 
 

@@ -113,7 +113,7 @@ def _log_probs(trained: Trained, prompt: list[int], reply: list[int]) -> Tensor:
     sequence = TokenSequence(np.array(prompt + reply), np.arange(len(prompt + reply)) >= len(prompt))
     batch = build_batch([Example([sequence])], multiple=backend.multiple)
     mixing = tree_mixing(batch, backend)
-    with adapters_fixed(trained.model.parts):
+    with adapters_fixed(trained.model):
         scores: Tensor = trained.model.eval()(batch.to(backend.device), mixing, _log_softmax, backend, "none")
     return scores.cpu()
 

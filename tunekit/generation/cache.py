@@ -3,23 +3,27 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tunekit.batch import Batch
-from tunekit.modules.attention import Attend, tree_attention
-from tunekit.modules.backend import Backend
-from tunekit.modules.delta_rule import Heads, advance
 from tunekit.modules.mixing import Mixing
-from tunekit.modules.recurrence import Recur, TreeRecurrence
-from tunekit.modules.scoring import Scoring
+from tunekit.ops.attention import Attend, tree_attention
+from tunekit.ops.backend import Backend
+from tunekit.ops.delta_rule import Heads, advance
+from tunekit.ops.recurrence import Recur, TreeRecurrence
+from tunekit.ops.scoring import Scoring
 
 _GROWTH = 256  # tokens of room added at a time
+# cuDNN would plan again for every length of the keys.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Cache:
     """The prompts are a prefix tree with one target each. Here they end together, so all grow at one place."""
 
     def __init__(self, prompts: Batch, backend: Backend) -> None:
-        self._tree = tree_attention(prompts.subtree_end, backend)
+        self._backend = backend
+        self._tree = tree_attention(prompts, backend)
         index = torch.arange(len(prompts.tokens))
         paths = [index[(index <= last) & (last < prompts.subtree_end)] for last in prompts.select]
         self._places = torch.nn.utils.rnn.pad_sequence(paths, batch_first=True, padding_side="left").to(backend.device)
@@ -52,7 +56,7 @@ class Cache:
         def recur(x: Tensor, taps: Tensor, g: Tensor, beta: Tensor, heads: Heads) -> Tensor:
             kept = next(layers)
             window = torch.cat([kept[0], x[:, None]], 1)
-            output, state = advance(window, taps, g[:, None], beta[:, None], kept[1], heads)
+            output, state = advance(window, taps, g[:, None], beta[:, None], kept[1], heads, self._backend)
             kept[:] = window[:, 1:], state
             return output[:, 0]
 
@@ -79,6 +83,7 @@ class Cache:
                 bias = scoring.slopes.view(1, k.shape[1], -1, 1) * torch.arange(1 - length, 1, device=q.device)
                 bias = (bias if mask is None else torch.where(mask, bias, -torch.inf)).to(q.dtype)
             # The heads of a group stand in for queries, so no kernel has to know of grouping.
-            return F.scaled_dot_product_attention(q.unflatten(1, (k.shape[1], -1)), keys, values, bias).flatten(1)
+            with sdpa_kernel(_WITHOUT_CUDNN):
+                return F.scaled_dot_product_attention(q.unflatten(1, (k.shape[1], -1)), keys, values, bias).flatten(1)
 
         return attend

@@ -17,7 +17,7 @@ from tunekit.errors import UserError
 from tunekit.generation.cache import Cache
 from tunekit.generation.sampling import Sampling
 from tunekit.models.decoder import Decoder
-from tunekit.modules.backend import Backend
+from tunekit.ops.backend import Backend
 
 Prompt = str | Sequence[dict[str, Any]]  # one user turn, or a chat
 _BATCH_TOKENS = 16384  # in the cache at the most, unless one sequence is longer
@@ -122,7 +122,7 @@ class Generator:
             torch.tensor(list(map(len, prompts)), device=device),
         )
         running = set(range(len(prompts)))
-        with adapters_fixed(model.parts):
+        with adapters_fixed(model):
             for count in range(min(sampling.max_new_tokens, max(1, model.spec.context - max(map(len, prompts))))):
                 tokens = sampling.pick(self._forward(batch, mixing, _logits, backend, "none"), random)
                 yield (picked := tokens.tolist())

@@ -14,6 +14,7 @@ from tunekit.models.decoder import Decoder
 from tunekit.models.spec import OWN_FAMILY, ModelSpec, Norm, read_spec, with_family
 from tunekit.modules.linear import Linear
 from tunekit.modules.rope import Rope
+from tunekit.ops.formats import DENSE, NF4
 
 _Count = Annotated[int, Gt(0)]
 _Dropout = Annotated[float, Ge(0), Lt(1)]
@@ -139,5 +140,5 @@ def empty_decoder(source: str | Path, *, quantised: bool = False) -> Decoder:
         model = Decoder(read_spec(model_folder(source)))
     for path, module in model.model.layers.named_modules():
         if isinstance(module, Linear) and not path.endswith(_NEVER_QUANTISED):
-            module.quantised = quantised
+            module.format = NF4 if quantised else DENSE
     return model

@@ -1,7 +1,7 @@
 """The decoder. Its parameters have Hugging Face's names, so checkpoints need no key map."""
 
-from collections.abc import Callable, Collection
-from functools import cache, partial
+from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,16 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tunekit.batch import Batch
-from tunekit.models.mixers import Attention, Context, DeltaNet, norm_of, rows
+from tunekit.models.mixers import Attention, Context, DeltaNet, norm_of
 from tunekit.models.spec import ModelSpec
-from tunekit.modules.backend import Backend
 from tunekit.modules.head import Score, score_in_chunks
-from tunekit.modules.linear import Linear
+from tunekit.modules.linear import Linear, pack
 from tunekit.modules.mixing import Mixing
 from tunekit.modules.mlp import MLP
 from tunekit.modules.peers import Peers
-from tunekit.modules.saving import LeanSaving
-from tunekit.modules.scoring import Scoring, alibi_slopes
+from tunekit.ops.backend import Backend
+from tunekit.ops.rows import take_rows
+from tunekit.ops.saving import LeanSaving
+from tunekit.ops.scoring import Scoring, alibi_slopes
 from tunekit.plan import Recompute
 
 
@@ -33,24 +34,44 @@ class Layer(nn.Module):
         self.post_attention_layernorm = None if spec.shared_norm or spec.parallel else norm_of(spec, spec.width)
         self.mlp = MLP(spec.width, spec.mlp_width, spec.mlp_bias)
 
-    def forward(self, x: Tensor, context: Context, keep: Tensor | None) -> Tensor:
-        """`x` is the fp32 residual stream. With `keep`, only those rows are finished and returned."""
-        # Hooks on the layer, which gather its shards, stay outside of what is compiled and recomputed.
-        return context.run("layer", _compiled() if context.compile else Layer.compute, self, x, context, keep)
+    def pack(self) -> None:
+        """Once the weights are loaded, lay out those that share a product."""
+        pack(self.mlp.inputs)
+        if self.self_attn:
+            pack(self.self_attn.inputs)
 
-    def compute(self, x: Tensor, context: Context, keep: Tensor | None) -> Tensor:
-        before = rows(x, keep)
-        x = before + self._update(context.run("attention", self._mix, x, context, keep), context)
-        norm = self.post_attention_layernorm or self.input_layernorm
-        return x + self._update(self.mlp(norm(before if self.parallel else x, context.dtype)), context)
+    def forward(self, x: Tensor, update: Tensor | None, context: Context, keep: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The fp32 residual stream is `x + update`, here and in the result: the next norm adds as it reads.
+
+        With `keep`, only those rows are finished and returned.
+        """
+        if update is not None and context.recompute in ("attention", "layer"):  # which would keep both
+            x, update = x + update, None
+        # Hooks on the layer, which gather its shards, stay outside of what is recomputed.
+        return context.run("layer", self._compute, x, update, context, keep)
+
+    def _compute(
+        self, x: Tensor, update: Tensor | None, context: Context, keep: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        x, normalised, mixed = context.run("attention", self._mix, x, update, context, keep)
+        x, mixed = take_rows(x, keep), self._update(mixed, context)
+        if normalised is not None:
+            x, normalised = x + mixed, take_rows(normalised, keep)
+        else:
+            norm = self.post_attention_layernorm or self.input_layernorm
+            x, normalised = norm.after_adding(x, mixed, context.backend)
+        return x, self._update(self.mlp(normalised, context.backend), context)
+
+    def _mix(
+        self, x: Tensor, update: Tensor | None, context: Context, keep: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        """The stream, its norm if the MLP reads that too, and the mixer's output."""
+        x, normalised = self.input_layernorm.after_adding(x, update, context.backend)
+        mixer: Any = self.self_attn or self.linear_attn
+        return x, normalised if self.parallel else None, mixer(normalised, context, keep)
 
     def _update(self, part: Tensor, context: Context) -> Tensor:
         return _dropped(context.peers.sum(part), self.dropout, self.training)
-
-    def _mix(self, x: Tensor, context: Context, keep: Tensor | None) -> Tensor:
-        mixer: Any = self.self_attn or self.linear_attn
-        output: Tensor = mixer(self.input_layernorm(x, context.dtype), context, keep)
-        return output
 
 
 class Body(nn.Module):
@@ -74,13 +95,8 @@ class Decoder(nn.Module):
         self.peers = Peers()
 
     @property
-    def parts(self) -> list[nn.Module]:
-        """The modules with linear layers that a pass calls."""
-        return [*self.model.layers.values(), self.lm_head]
-
-    @property
     def quantised(self) -> bool:
-        return any(each.quantised for each in self.modules() if isinstance(each, Linear))
+        return any(each.format.quantised for each in self.modules() if isinstance(each, Linear))
 
     def tie_head(self) -> None:
         if self.spec.tied:
@@ -106,25 +122,26 @@ class Decoder(nn.Module):
 
         Without `score`, it returns the rows that the head would get.
         """
-        angles, scoring = self.angles(batch.positions), self._scoring(batch.positions)
-        context = Context(mixing, angles, backend.compute, recompute, backend.compile, self.peers, scoring)
+        context = self.context(batch.positions, mixing, backend, recompute)
         if (stream := x) is None:
             stream = _dropped(self.model.embed_tokens(batch.tokens).float(), self.spec.embedding_dropout, self.training)
-        last = self.spec.layers - 1
+        last, update = self.spec.layers - 1, None
         with LeanSaving(backend):
-            for index in self.stage:  # after the last layer, nothing needs the other rows
-                stream = self.model.layers[str(index)](stream, context, batch.head_select if index == last else None)
+            for index in self.stage:
+                keep = batch.head_select if index == last else None  # nothing needs the last layer's other rows
+                stream, update = self.model.layers[str(index)](stream, update, context, keep)
         if last not in self.stage:
-            return stream
-        hidden: Tensor = self.model.norm(stream, backend.compute)
+            return stream if update is None else stream + update
+        _, hidden = self.model.norm.after_adding(stream, update, backend)
         if score is None:
             return hidden
         head = partial(score_in_chunks, self.lm_head, score=score, backend=backend)
         scores = self.peers.by_rows(head, hidden, batch.head_targets)
-        return rows(scores, batch.head_index)
+        return take_rows(scores, batch.head_index)
 
-    def angles(self, positions: Tensor) -> tuple[Tensor, Tensor] | None:
-        return self.spec.rope.angles(positions, self.spec.head_size) if self.spec.rope else None
+    def context(self, positions: Tensor, mixing: Mixing, backend: Backend, recompute: Recompute) -> Context:
+        angles = self.spec.rope.angles(positions, self.spec.head_size) if self.spec.rope else None
+        return Context(mixing, angles, backend, recompute, self.peers, self._scoring(positions))
 
     def _scoring(self, positions: Tensor) -> Scoring | None:
         spec, slopes = self.spec, None
@@ -137,10 +154,3 @@ class Decoder(nn.Module):
 
 def _dropped(x: Tensor, rate: float, training: bool) -> Tensor:
     return F.dropout(x, rate) if rate and training else x
-
-
-@cache
-def _compiled() -> Callable[..., Tensor]:
-    """All layers share one compiled function, so depth adds no compile time."""
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)  # parts, shapes, grad modes
-    return torch.compile(Layer.compute)

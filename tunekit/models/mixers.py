@@ -1,8 +1,7 @@
 """The part of a layer in which tokens meet: attention, or a recurrence."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -10,58 +9,73 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tunekit.models.spec import ModelSpec, Recurrence
-from tunekit.modules.linear import Linear
+from tunekit.modules.linear import Linear, project_apart
 from tunekit.modules.mixing import Mixing
-from tunekit.modules.mlp import swiglu
 from tunekit.modules.norm import LayerNorm, RMSNorm
 from tunekit.modules.peers import Peers
-from tunekit.modules.rope import rotate
-from tunekit.modules.saving import remakeable
-from tunekit.modules.scoring import Scoring
+from tunekit.ops.backend import Backend
+from tunekit.ops.gated_norm import gated_rms_norm
+from tunekit.ops.rope import Angles, HeadShape, rotate, split_heads
+from tunekit.ops.rows import take_rows
+from tunekit.ops.scoring import Scoring
 from tunekit.plan import Recompute
+
+_Result = TypeVar("_Result")
 
 
 class Context(NamedTuple):
     """What every layer needs for one batch."""
 
     mixing: Mixing
-    angles: tuple[Tensor, Tensor] | None  # RoPE's cosines and sines
-    dtype: torch.dtype
+    angles: Angles | None
+    backend: Backend
     recompute: Recompute
-    compile: bool = False
     peers: Peers = Peers()
     scoring: Scoring | None = None
 
-    def run(self, part: Recompute, function: Callable[..., Tensor], *args: Any) -> Tensor:
+    def run(self, part: Recompute, function: Callable[..., _Result], *args: Any) -> _Result:
         """Call `function`; if it is the part to recompute, keep only its inputs for the backward pass."""
-        result: Tensor = checkpoint(function, *args, use_reentrant=False) if part == self.recompute else function(*args)
+        result: _Result = (
+            checkpoint(function, *args, use_reentrant=False) if part == self.recompute else function(*args)
+        )
         return result
 
 
 class Attention(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.head_size, self.gated = spec.head_size, spec.gated_attention
-        self.q_proj = Linear(spec.width, spec.heads * spec.head_size * (1 + self.gated), spec.qkv_bias)
+        self.shape = HeadShape(spec.heads, spec.kv_heads, spec.head_size, spec.gated_attention)
+        self.q_proj = Linear(spec.width, spec.heads * spec.head_size * (1 + self.shape.gated), spec.qkv_bias)
         self.k_proj = Linear(spec.width, spec.kv_heads * spec.head_size, spec.qkv_bias)
         self.v_proj = Linear(spec.width, spec.kv_heads * spec.head_size, spec.qkv_bias)
         self.o_proj = Linear(spec.heads * spec.head_size, spec.width, spec.output_bias)
         spans = (spec.heads, spec.kv_heads) if spec.qk_norm_spans_heads else (1, 1)
         self.q_norm, self.k_norm = (norm_of(spec, each * spec.head_size) if spec.qk_norm else None for each in spans)
 
+    @property
+    def inputs(self) -> list[Linear]:
+        """The projections that read the block's input."""
+        return [self.q_proj, self.k_proj, self.v_proj]
+
     def forward(self, x: Tensor, context: Context, keep: Tensor | None) -> Tensor:
-        q, k, v = (each(x).unflatten(1, (-1, self.head_size)) for each in (self.q_proj, self.k_proj, self.v_proj))
-        q, gate = q.unflatten(1, (-1, 2)).unbind(2) if self.gated else (q, None)
-        mixed = rows(context.run("product", self._mix, q, k, v, context), keep)
-        output: Tensor = self.o_proj(mixed if gate is None else mixed * rows(gate, keep).sigmoid().flatten(1))
+        mixed = context.run("product", self._mix, *project_apart(x, self.inputs, context.backend), context)
+        output: Tensor = self.o_proj(take_rows(mixed, keep), context.backend)
         return output
 
-    def _mix(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
-        if self.q_norm and self.k_norm:
-            q, k = _normalised(q, self.q_norm, context.dtype), _normalised(k, self.k_norm, context.dtype)
-        if context.angles:
-            q, k = rotate(q, *context.angles), rotate(k, *context.angles)
-        return context.mixing.attend(q, k, v, context.scoring)
+    def _mix(self, qkv: Tensor, bias: Tensor | None, context: Context) -> Tensor:
+        backend, angles, q_norm, k_norm = context.backend, context.angles, self.q_norm, self.k_norm
+        parts = self.shape.width // qkv.shape[1]  # under tensor parallelism, this process has one
+        shape = self.shape._replace(queries=self.shape.queries // parts, keys=self.shape.keys // parts)
+        if q_norm is None or k_norm is None:
+            q, k, v, gate = split_heads(qkv, shape, bias, None, angles, backend)
+        elif isinstance(q_norm, RMSNorm) and isinstance(k_norm, RMSNorm) and len(q_norm.weight) == shape.size:
+            q, k, v, gate = split_heads(qkv, shape, bias, (q_norm.values, k_norm.values), angles, backend)
+        else:
+            q, k, v, gate = split_heads(qkv, shape, bias, None, None, backend)
+            q, k = _normalised(q, q_norm, backend), _normalised(k, k_norm, backend)
+            q, k = (rotate(q, angles, backend), rotate(k, angles, backend)) if angles else (q, k)
+        mixed = context.mixing.attend(q, k, v, context.scoring)
+        return mixed if gate is None else mixed * gate.sigmoid().flatten(1)
 
 
 class DeltaNet(nn.Module):
@@ -80,14 +94,13 @@ class DeltaNet(nn.Module):
 
     def forward(self, x: Tensor, context: Context, keep: Tensor | None) -> Tensor:
         assert context.mixing.recur is not None
-        g = -self.A_log.float().exp() * F.softplus(self.in_proj_a(x).float() + self.dt_bias)
-        beta, taps = self.in_proj_b(x).float().sigmoid(), self.conv1d.weight[:, 0].T.float().contiguous()
-        mixed = context.run("product", context.mixing.recur, self.in_proj_qkv(x), taps, g, beta, self.heads)
-        normalised = self.norm(rows(mixed, keep), context.dtype)
-        flat = normalised.flatten(1)
-        if not torch.compiler.is_compiling():
-            flat = remakeable(flat, partial(torch.flatten, start_dim=1), normalised)
-        output: Tensor = self.out_proj(swiglu(self.in_proj_z(rows(x, keep)), flat))
+        backend = context.backend
+        g = -self.A_log.float().exp() * F.softplus(self.in_proj_a(x, backend).float() + self.dt_bias)
+        beta, taps = self.in_proj_b(x, backend).float().sigmoid(), self.conv1d.weight[:, 0].T.float().contiguous()
+        mixed = context.run("product", context.mixing.recur, self.in_proj_qkv(x, backend), taps, g, beta, self.heads)
+        gate = self.in_proj_z(take_rows(x, keep), backend)
+        gated = gated_rms_norm(take_rows(mixed, keep), gate, self.norm.weight, self.norm.eps, backend)
+        output: Tensor = self.out_proj(gated, backend)
         return output
 
 
@@ -97,12 +110,8 @@ def norm_of(spec: ModelSpec, size: int) -> RMSNorm | LayerNorm:
     return LayerNorm(size, spec.norm_eps, low_precision=spec.norm == "low_precision_layer")
 
 
-def rows(x: Tensor, index: Tensor | None) -> Tensor:
-    # Unlike x[index], this has a repeatable backward pass where indices repeat.
-    return x if index is None else x.index_select(0, index)
-
-
-def _normalised(heads: Tensor, norm: RMSNorm | LayerNorm, dtype: torch.dtype) -> Tensor:
+def _normalised(heads: Tensor, norm: RMSNorm | LayerNorm, backend: Backend) -> Tensor:
     """A norm may span one head or all."""
-    output: Tensor = norm(heads if len(norm.weight) == heads.shape[-1] else heads.flatten(1), dtype)
+    heads = heads.contiguous()
+    output: Tensor = norm(heads if len(norm.weight) == heads.shape[-1] else heads.flatten(1), backend)
     return output if output.ndim == heads.ndim else output.view(heads.shape)

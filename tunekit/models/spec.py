@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from tunekit.errors import UserError
 from tunekit.models.meta import PARAMS, model_settings
-from tunekit.modules.delta_rule import Heads
 from tunekit.modules.rope import Llama3Scaling, Rope
+from tunekit.ops.delta_rule import Heads
 
 Norm = Literal["rms", "layer", "low_precision_layer"]
 OWN_FAMILY, _OWN_VERSION = "tunekit", 1

@@ -1,6 +1,7 @@
-"""The output head, a chunk of rows at a time, so that the full logits never exist."""
+"""The output head, a part at a time, so that the full logits never exist."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,33 +10,51 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from tunekit.modules.backend import Backend
-from tunekit.modules.linear import Linear, blocks
+from tunekit.modules.linear import Linear
+from tunekit.ops.backend import Backend
+from tunekit.ops.head import log_probs
+from tunekit.ops.product import add_product
 
 # Takes logits [n, vocabulary] and target ids [n]. Returns [n] or [n, k]; each row depends on its own logits alone.
 # It may return the k columns as a tuple, whose last ones may be detached: those cost no backward pass.
 Score = Callable[[Tensor, Tensor], Tensor | tuple[Tensor, ...]]
 
 
-def target_log_probs(logits: Tensor, targets: Tensor) -> Tensor:
-    """The log-probability of each row's target."""
-    return -F.cross_entropy(logits, targets, reduction="none")
+@dataclass(frozen=True)
+class LogProbs:
+    """The score that needs no whole row of logits: each target's log-probability and, if asked, the entropy."""
+
+    temperature: float = 1.0
+    entropy: bool = False
+
+    def __call__(self, logits: Tensor, targets: Tensor) -> Tensor:
+        logits = logits if self.temperature == 1 else logits / self.temperature
+        scores = -F.cross_entropy(logits, targets, reduction="none")
+        if not self.entropy:
+            return scores
+        log_p = logits.log_softmax(-1)
+        return torch.stack([scores, -(log_p.exp() * log_p).sum(-1)], 1)
+
+
+target_log_probs = LogProbs()
 
 
 def scoring_like(head: Linear) -> Score:
     """`target_log_probs` for another head, on the path that this one takes, so that equal weights give equal scores."""
-    return target_log_probs if _is_frozen(head) else partial(target_log_probs)
+    return target_log_probs if _is_plain(head) else partial(target_log_probs)
 
 
 def score_in_chunks(head: Linear, hidden: Tensor, targets: Tensor, score: Score, backend: Backend) -> Tensor:
     def run(rows: Tensor, row_targets: Tensor) -> Tensor | tuple[Tensor, ...]:
-        return score(head(rows).float(), row_targets)
+        return score(head(rows, backend).float(), row_targets)
 
-    frozen = _is_frozen(head)
-    if frozen and score is target_log_probs and backend.streams_head:
-        scores: Tensor = _StreamedLogProbs.apply(hidden, head.weight, targets, backend.head_tile)
+    if _is_plain(head) and isinstance(score, LogProbs) and backend.streams_head:
+        scores, entropy = log_probs(hidden, head.weight, targets, score.temperature, score.entropy, backend)
+        return scores if entropy is None else torch.stack([scores, entropy], 1)
+    if _is_plain(head) and head.weight.requires_grad:
+        scores = _TrainedHead.apply(hidden, head.weight, targets, score, backend)
         return scores
-    parts = []
+    frozen, parts = not any(parameter.requires_grad for parameter in head.parameters()), []
     for rows, row_targets in zip(hidden.split(backend.head_chunk), targets.split(backend.head_chunk), strict=True):
         if frozen and rows.requires_grad:
             parts.append(_FrozenHead.apply(rows, row_targets, run))
@@ -44,43 +63,38 @@ def score_in_chunks(head: Linear, hidden: Tensor, targets: Tensor, score: Score,
     return torch.cat(parts)
 
 
-def _is_frozen(head: Linear) -> bool:
-    return not any(parameter.requires_grad for parameter in head.parameters())
+def _is_plain(head: Linear) -> bool:
+    """Without an adapter, even one that is switched off."""
+    return type(head) is Linear
 
 
 def _joined(scores: Tensor | tuple[Tensor, ...]) -> Tensor:
     return torch.stack(scores, 1) if isinstance(scores, tuple) else scores
 
 
-class _StreamedLogProbs(torch.autograd.Function):
-    """`target_log_probs` of a frozen head and their gradient, in one pass over the vocabulary, a tile at a time.
-
-    The gradient is the target's row less the probability-weighted mean of all rows, so running sums suffice. The
-    target is kept out of those sums: for a confident row it would drown the rest in rounding.
-    """
+class _TrainedHead(torch.autograd.Function):
+    """Converts the weight once for each pass, and adds every chunk's part into one gradient of it."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, tile: int) -> Tensor:
-        own_rows = weight.index_select(0, targets).float()
-        own = (hidden * own_rows).sum(1, keepdim=True)
-        peak, others, mean_row = own, torch.zeros_like(own), torch.zeros_like(own_rows)
-        for rows, block in blocks(weight, hidden.dtype, weight.shape[1], max(256, tile // len(hidden) // 256 * 256)):
-            logits = (hidden @ block.T).float()
-            offset = targets[:, None] - rows.start
-            inside = offset.clamp(0, len(block) - 1)
-            logits.scatter_add_(1, inside, torch.where(offset == inside, -torch.inf, 0.0))
-            new_peak = torch.maximum(peak, logits.amax(1, keepdim=True))
-            odds, shrink, peak = logits.sub_(new_peak).exp_(), (peak - new_peak).exp_(), new_peak
-            others.mul_(shrink).add_(odds.sum(1, keepdim=True))
-            if ctx.needs_input_grad[0]:
-                mean_row.mul_(shrink).add_(odds.to(hidden.dtype) @ block)
-        total = others + (own - peak).exp()
-        ctx.save_for_backward(own_rows.mul_(others).sub_(mean_row).div_(total))
-        return (own - peak - total.log())[:, 0]
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, score: Score, backend: Backend) -> Tensor:
+        ctx.save_for_backward(hidden, weight, targets)
+        ctx.score, ctx.backend, dense = score, backend, weight.to(hidden.dtype)
+        chunks = zip(hidden.split(backend.head_chunk), targets.split(backend.head_chunk), strict=True)
+        return torch.cat([_joined(score((rows @ dense.T).float(), row_targets)) for rows, row_targets in chunks])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return grad[:, None] * ctx.saved_tensors[0], None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, targets = ctx.saved_tensors
+        dense, grad_weight, grad_rows = weight.to(hidden.dtype), torch.zeros_like(weight), []
+        chunks = (each.split(ctx.backend.head_chunk) for each in (hidden, targets, grad))
+        for rows, row_targets, upstream in zip(*chunks, strict=True):
+            logits = (rows @ dense.T).requires_grad_()
+            with torch.enable_grad():
+                scores = _joined(ctx.score(logits.float(), row_targets))
+            (grad_logits,) = torch.autograd.grad(scores, logits, upstream)
+            grad_rows.append(grad_logits @ dense)
+            add_product(grad_weight, grad_logits.T, rows, ctx.backend)
+        return torch.cat(grad_rows), grad_weight, None, None, None
 
 
 class _FrozenHead(torch.autograd.Function):

@@ -1,34 +1,45 @@
 """A linear layer whose weight may be stored in another format than it computes in: fp32, 16 bits or NF4."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tunekit.modules.nf4 import dequantise, is_nf4
+from tunekit.ops.backend import Backend
+from tunekit.ops.formats import DENSE, Weight, WeightFormat
+from tunekit.ops.product import blocks, product
 
 
 class Linear(nn.Linear):
     """Computes in the dtype of its input, which is [tokens, features]."""
 
-    quantised = False  # the weight becomes NF4 as it loads
+    format: WeightFormat = DENSE  # that the weight takes as it loads
+    adapted = False  # it has an adapter, which is switched on
 
-    def forward(self, input: Tensor) -> Tensor:
-        plain = self.weight.dtype == input.dtype and not self.weight.requires_grad
-        output: Tensor = F.linear(input, self.weight) if plain else Product.apply(input, self.weight)
-        # Apart from the product, as in an adapted or a trained layer, so that those round as their reference does.
-        return output if self.bias is None else output + self.bias.to(input.dtype)
+    @property
+    def formatted(self) -> Weight:
+        return Weight(self.weight, self.format)
+
+    @property
+    def runs_alone(self) -> bool:
+        """Whether it cannot share a product with the layers beside it."""
+        return False
+
+    def forward(self, input: Tensor, backend: Backend) -> Tensor:  # type: ignore[override]
+        return project(input, [self], backend)
 
     def reset_parameters(self) -> None:
         """Weights come from a checkpoint."""
+
+    def multiply(self, x: Tensor, layers: Sequence["Linear"], backend: Backend) -> Tensor:
+        """The outputs of `layers`, of which this is one, without their bias."""
+        return product(x, [layer.formatted for layer in layers], backend)
 
     @torch.no_grad()
     def dense_weight(self, dtype: torch.dtype, *, merged: bool = True) -> Tensor:
         """A new weight on the CPU, rounded once. With `merged`, it holds an adapter's update too."""
         dense = torch.empty(self.out_features, self.in_features, dtype=dtype, device="cpu")
-        for rows, block in blocks(self.weight, torch.float32, self.in_features):
+        for rows, block in blocks(self.formatted, torch.float32, self.in_features):
             dense[rows] = self._merge(rows, block) if merged else block
         return dense
 
@@ -36,62 +47,33 @@ class Linear(nn.Linear):
         return block
 
 
-def product(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T` in the dtype of x."""
-    width = x.shape[1]
-    if _whole(x, weight, width):
-        return x @ _widened(weight, x.dtype, width).T
-    output = x.new_empty(len(x), len(weight))
-    for rows, block in blocks(weight, x.dtype, width):
-        torch.mm(x, block.T, out=output[:, rows])
-    return output
+def project(x: Tensor, layers: Sequence[Linear], backend: Backend) -> Tensor:
+    """The outputs of layers that all read x, side by side."""
+    output, bias = project_apart(x, layers, backend)
+    # Apart from the product, as in an adapted or a trained layer, so that those round as their reference does.
+    return output if bias is None else output + bias.to(x.dtype)
 
 
-def input_gradient(grad: Tensor, weight: Tensor, width: int) -> Tensor:
-    """`grad @ weight` in the dtype of grad."""
-    if _whole(grad, weight, width):
-        return grad @ _widened(weight, grad.dtype, width)
-    output = grad.new_zeros(len(grad), width)
-    for rows, block in blocks(weight, grad.dtype, width):
-        output.addmm_(grad[:, rows], block)
-    return output
+def project_apart(x: Tensor, layers: Sequence[Linear], backend: Backend) -> tuple[Tensor, Tensor | None]:
+    """The same, and the bias that is yet to be added."""
+    if torch.compiler.is_exporting():  # an exported graph has layers of its own, and a product for each
+        return _joined([layer(x, backend) for layer in layers], 1), None
+    bias = None if layers[0].bias is None else _joined([layer.bias for layer in layers])
+    if layers[1:] and any(layer.runs_alone for layer in layers):
+        return _joined([layer.multiply(x, [layer], backend) for layer in layers], 1), bias
+    # An adapted layer knows how to serve its plain neighbours too.
+    leader = next((layer for layer in layers if layer.adapted), layers[0])
+    return leader.multiply(x, layers, backend), bias
 
 
-def blocks(weight: Tensor, dtype: torch.dtype, width: int, step: int | None = None) -> Iterator[tuple[slice, Tensor]]:
-    """The weight in `dtype`, `step` rows at a time."""
-    step = step or max(256, _cast_elements(weight) // width // 64 * 64)
-    for start in range(0, len(weight), step):
-        yield slice(start, start + step), _widened(weight[start : start + step], dtype, width)
+def pack(layers: Sequence[Linear]) -> None:
+    """Move frozen weights next to each other in memory, so that one product can read them as they are."""
+    weights = [layer.weight for layer in layers]
+    is_plain = all(type(each) is nn.Parameter and not each.requires_grad for each in weights)  # not a shard
+    if is_plain and len({(each.dtype, each.shape[1]) for each in weights}) == 1:
+        for weight, part in zip(weights, torch.cat(weights).split(list(map(len, weights))), strict=True):
+            weight.data = part
 
 
-def _widened(rows: Tensor, dtype: torch.dtype, width: int) -> Tensor:
-    return (dequantise(rows, width) if is_nf4(rows) else rows).to(dtype)
-
-
-def _cast_elements(weight: Tensor) -> int:
-    """Converted at a time, so that a wide copy of the largest weights never exists. A CPU's fit its cache."""
-    return 1 << 20 if weight.is_cpu else 1 << 26
-
-
-def _whole(x: Tensor, weight: Tensor, width: int) -> bool:
-    if weight.dtype == x.dtype or torch.compiler.is_compiling():
-        return True
-    # Partial sums of the input's gradient would each be rounded to 16 bits.
-    if x.dtype != torch.float32 and (is_nf4(weight) or weight.dtype == torch.float32):
-        return True
-    return len(weight) * width <= _cast_elements(weight)
-
-
-class Product(torch.autograd.Function):
-    """Converts the weight again in the backward pass; autograd would keep the converted copy."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(weight, x if ctx.needs_input_grad[1] else None)
-        ctx.width = x.shape[1]
-        return product(x, weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
-        weight, x = ctx.saved_tensors
-        return input_gradient(grad, weight, ctx.width), None if x is None else grad.T @ x
+def _joined(parts: list[Tensor], axis: int = 0) -> Tensor:
+    return torch.cat(parts, axis) if parts[1:] else parts[0]

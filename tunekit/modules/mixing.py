@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from tunekit.batch import Batch
-from tunekit.modules.attention import Attend, tree_attention
-from tunekit.modules.backend import Backend
-from tunekit.modules.recurrence import Recur, TreeRecurrence
+from tunekit.ops.attention import Attend, tree_attention
+from tunekit.ops.backend import Backend
+from tunekit.ops.recurrence import Recur, TreeRecurrence
 
 
 class Mixing(NamedTuple):
@@ -15,4 +15,4 @@ class Mixing(NamedTuple):
 
 def tree_mixing(batch: Batch, backend: Backend) -> Mixing:
     """`batch` is on the CPU, so nothing here waits for the device."""
-    return Mixing(tree_attention(batch.subtree_end, backend), TreeRecurrence(batch, backend))
+    return Mixing(tree_attention(batch, backend), TreeRecurrence(batch, backend))

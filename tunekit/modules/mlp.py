@@ -1,13 +1,10 @@
 """The gated feed-forward block."""
 
-from typing import Any
-
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tunekit.modules.linear import Linear
-from tunekit.modules.saving import remakeable
+from tunekit.modules.linear import Linear, project
+from tunekit.ops.backend import Backend
+from tunekit.ops.swiglu import swiglu
 
 
 class MLP(nn.Module):
@@ -17,30 +14,11 @@ class MLP(nn.Module):
         self.up_proj = Linear(width, inner, bias)
         self.down_proj = Linear(inner, width, bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
+    @property
+    def inputs(self) -> list[Linear]:
+        """The projections that read the block's input."""
+        return [self.gate_proj, self.up_proj]
+
+    def forward(self, x: Tensor, backend: Backend) -> Tensor:
+        output: Tensor = self.down_proj(swiglu(project(x, self.inputs, backend), backend), backend)
         return output
-
-
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    if torch.compiler.is_compiling():
-        return F.silu(gate) * up
-    return remakeable(_SwiGLU.apply(gate, up), _swiglu, gate, up)
-
-
-def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return F.silu(gate).mul_(up)
-
-
-class _SwiGLU(torch.autograd.Function):
-    """Saves only its two inputs; autograd would keep silu(gate) too."""
-
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        return _swiglu(gate, up)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(grad, gate).mul_(up), _swiglu(gate, grad)

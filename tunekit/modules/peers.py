@@ -11,6 +11,8 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor
 
+from tunekit.ops.rows import take_rows
+
 
 @dataclass(frozen=True)
 class Peers:
@@ -29,7 +31,7 @@ class Peers:
         count = len(inputs[0])
         each = -(-count // self.size)
         own = (torch.arange(each, device=inputs[0].device) + self.rank * each) % count  # no peer is left without
-        part = function(*(whole.index_select(0, own) for whole in inputs))
+        part = function(*(take_rows(whole, own) for whole in inputs))
         parts = [part if rank == self.rank else torch.zeros_like(part) for rank in range(self.size)]
         return self.sum(torch.cat(parts))[:count]
 

@@ -1,8 +1,7 @@
-"""Rotary position embeddings in Hugging Face's layout, which pairs each half of a head with the other."""
+"""The angles of rotary position embeddings."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,30 +36,3 @@ class Rope:
         """Cosines and sines, [T, 1, frequencies]. They are fp32, since bf16 cannot tell far positions apart."""
         angles = positions[:, None, None].float() * self.frequencies(head_size, positions.device)
         return angles.cos(), angles.sin()
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate [T, heads, head_size] by each token's angles."""
-    rotated: Tensor = _Rotate.apply(x, cos, sin)
-    return rotated
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    half = cos.shape[-1]
-    first, second, *rest = x.chunk(2, -1) if 2 * half == x.shape[-1] else x.tensor_split([half, 2 * half], -1)
-    halves = (first * cos).addcmul_(second, sin, value=-direction), (second * cos).addcmul_(first, sin, value=direction)
-    return torch.cat([*halves, *rest], dim=-1).to(x.dtype)
-
-
-class _Rotate(torch.autograd.Function):
-    """The gradient of a rotation is the rotation back."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        return _rotate(x, cos, sin, 1)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.saved_tensors
-        return _rotate(grad, cos, sin, -1), None, None

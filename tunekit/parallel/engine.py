@@ -1,11 +1,11 @@
 """Runs this process's share of a step forward and backward, and sums the result with the other processes'."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,24 +13,21 @@ from torch import Tensor
 from tunekit import world
 from tunekit.adapters.swap import adapters, adapters_fixed, adapters_off
 from tunekit.batch import Batch, Example, build_batch, tree_size
+from tunekit.cards import Card
 from tunekit.checkpoint import HFCheckpointer
 from tunekit.data import Loader
 from tunekit.errors import UserError
 from tunekit.losses import Objective
 from tunekit.models.decoder import Decoder
-from tunekit.modules.backend import Backend, absence, choose_backend, dtype_name, with_fla
 from tunekit.modules.head import Score, scoring_like
 from tunekit.modules.mixing import Mixing, tree_mixing
+from tunekit.ops.backend import Backend, absence, choose_backend, dtype_name, is_out_of_memory
+from tunekit.parallel.device_memory import available_memory, release_freed_memory, reuse_freed_memory
+from tunekit.parallel.kernels import with_kernels
 from tunekit.parallel.layouts import Layout, allowed_layouts, check_processes
 from tunekit.parallel.loading import load_placed
 from tunekit.parallel.loss_scale import LossScale
-from tunekit.parallel.memory import (
-    ADAM_STATE,
-    available_memory,
-    is_out_of_memory,
-    release_freed_memory,
-    reuse_freed_memory,
-)
+from tunekit.parallel.memory import ADAM_STATE
 from tunekit.parallel.microbatches import cut, cut_in_step
 from tunekit.parallel.placement import Placement
 from tunekit.parallel.planning import Chosen, choose_plan
@@ -41,6 +38,13 @@ from tunekit.terminal import note, warn
 
 _SAMPLED_STEPS = 4
 Prepared = tuple[Batch, Batch]  # a micro-batch on the device, and on the CPU
+
+
+class Step(NamedTuple):
+    sums: dict[str, float]
+    grad_norm: float
+    norm_on_device: Tensor
+    computed_tokens: int
 
 
 class Engine:
@@ -58,16 +62,15 @@ class Engine:
         *,
         reference: Reference | None = None,
         device: str = "auto",
-        dtype: str = "bf16",
+        dtype: str = "auto",
         compile: bool = False,
         enable_activation_checkpointing: bool | None = None,
         enable_activation_offloading: bool = False,
     ) -> None:
         self.model, self.reference = model, reference
         self._ahead: tuple[tuple[object, ...], list[Prepared]] | None = None
-        self.backend = on_own_device(
-            choose_backend(device, dtype, compile=compile, offload=enable_activation_offloading)
-        )
+        self._backend_for = partial(choose_backend, dtype=dtype, compile=compile, offload=enable_activation_offloading)
+        self.backend, self._has_kernels = on_own_device(self._backend_for(device)), False
         self.plan = plan or Plan()
         self._may_share = self.plan.share_prefixes  # as asked, whatever dropout makes of it
         self.placement = Placement(model, Layout(), self.backend)  # until the model loads
@@ -79,10 +82,6 @@ class Engine:
             note(f"enable_activation_offloading has no effect on {self.backend.device.type}.")
         if self.backend.weights == torch.float16 != self.backend.compute:
             note(f"A CPU is too slow in fp16, so the fp16 weights are computed in {dtype_name(self.backend.compute)}.")
-        if model.spec.attention_dropout:  # which the fused kernel lacks
-            self.backend = replace(self.backend, flex=False)
-        if model.spec.recurrence:
-            self.backend = with_fla(self.backend)
         has_dropout = model.spec.has_dropout or any(layer.spec.dropout for layer in adapters(model).values())
         if self.plan.share_prefixes and has_dropout and any(each.requires_grad for each in model.parameters()):
             note("Prefix sharing is off, because with dropout each sequence draws its own noise.")
@@ -99,6 +98,11 @@ class Engine:
             self.reference = starting_model(self.model, checkpointer)
         self.backend = replace(self.backend, two_heads=objective.reference == "logits")
 
+    def assume(self, card: Card) -> None:
+        """Plan for that card in place of the device. The run can then be described, but not started."""
+        self.backend = replace(self._backend_for("cuda", card=card), two_heads=self.backend.two_heads)
+        self.available_memory, self._has_kernels = card.memory, False
+
     def choose_plan(
         self,
         data: Loader,
@@ -111,6 +115,8 @@ class Engine:
 
         An `earlier` choice stands if its layout is still allowed. Every process must call this.
         """
+        if not self._has_kernels:
+            self.backend, self._has_kernels = with_kernels(self.backend, self.model, self.plan.kernels), True
         plan, device = self.plan, self.backend.device
         frozen = [self.reference.model] if self.reference else []
         layouts = allowed_layouts(
@@ -154,28 +160,49 @@ class Engine:
         """Lay a step out and start its copy to the device. Called ahead of `run`, that overlaps the step before."""
         key = examples, self.chosen, self.backend, torch.is_grad_enabled()
         if self._ahead is None or self._ahead[0][0] is not examples or self._ahead[0][1:] != key[1:]:
-            share, multiple = self.chosen.share_prefixes, self.backend.multiple
-            groups = self._microbatches(examples)
-            trim = not torch.is_grad_enabled()  # that matters for the short choices of a question
-            batches = (build_batch(group, share_prefixes=share, multiple=multiple, trim=trim) for group in groups)
-            self._ahead = key, [(batch.to(self.backend.device), batch) for batch in batches]
+            batches = self.microbatches(examples, self.placement.share)
+            self._ahead = key, [(batch.to(self.backend.place), batch) for batch in batches]
         return self._ahead[1]
 
+    def microbatches(self, examples: Sequence[Example], own: int) -> list[Batch]:
+        """Those of share number `own` of a step, on the CPU."""
+        chosen, budget, shared = self.chosen, self.chosen.microbatch_tokens, self.chosen.share_prefixes
+        shares = deal(examples, chosen.shares, shared)
+        if chosen.sharded:
+            groups = cut_in_step(shares[own - own % chosen.shard :][: chosen.shard], own % chosen.shard, budget, shared)
+        else:
+            groups = [each.examples for each in cut(shares[own], budget, shared)]
+        trim = not torch.is_grad_enabled()  # that matters for the short choices of a question
+        return [build_batch(each, share_prefixes=shared, multiple=self.backend.multiple, trim=trim) for each in groups]
+
     def run(self, examples: Sequence[Example], objective: Objective, count: float) -> tuple[dict[str, Tensor], int]:
-        """The objective's sums, each divided by `count`, and the number of tokens computed.
+        """The objective's sums, each divided by `count`, and the number of tokens computed. It waits for nothing.
 
         With gradients enabled, this leaves the loss's gradient in `placement.trained`. A step that runs out of memory
         is tried again with a smaller plan, unless the model is split. Every process calls this, with the same examples.
         """
-        placement = self.placement
+        totals, computed = _over_processes(*self._run_share(examples, objective, count), self.chosen)
+        if torch.is_grad_enabled():
+            self.placement.sum_gradients()
+        if self._scales_loss:
+            self.loss_scale.unscale(self.placement.trained.values())
+        return totals, computed
+
+    def train_step(
+        self, examples: Sequence[Example], objective: Objective, count: float, meanwhile: Callable[[], object]
+    ) -> Step:
+        """`run`, and its one wait for the device. `meanwhile` is called while the device is still at work.
+
+        A step whose gradients overflow fp16 runs again at a lower scale.
+        """
         while True:
-            totals, computed = _over_processes(*self._run_share(examples, objective, count), self.chosen)
-            if torch.is_grad_enabled():
-                placement.sum_gradients()
-            if not (self._scales_loss and totals) or self.loss_scale.accept(
-                totals["loss"], placement.gradient_norm(), placement.trained.values()
-            ):
-                return totals, computed
+            totals, computed = self.run(examples, objective, count)
+            norm = self.placement.gradient_norm()
+            meanwhile()
+            *sums, size = torch.stack([each.to(norm) for each in (*totals.values(), norm)]).tolist()
+            step = Step(dict(zip(totals, sums, strict=True)), size, norm, computed)
+            if not self._scales_loss or self.loss_scale.accept(step.sums["loss"], size):
+                return step
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -200,14 +227,6 @@ class Engine:
             scores = scores.contiguous() if world.is_leader() else scores.new_empty(shape)
             torch.distributed.broadcast(scores, 0)
         return scores
-
-    def _microbatches(self, examples: Sequence[Example]) -> list[list[Example]]:
-        chosen, own = self.chosen, self.placement.share
-        shares = deal(examples, chosen.shares, chosen.share_prefixes)
-        if not chosen.sharded:
-            return [each.examples for each in cut(shares[own], chosen.microbatch_tokens, chosen.share_prefixes)]
-        together = shares[own - own % chosen.shard :][: chosen.shard]
-        return cut_in_step(together, own % chosen.shard, chosen.microbatch_tokens, chosen.share_prefixes)
 
     def _run_share(
         self, examples: Sequence[Example], objective: Objective, count: float
@@ -250,7 +269,7 @@ class Engine:
         if trains:
             self.model.zero_grad()
         other = self.reference.computing() if self.reference and objective.reference else nullcontext()
-        with placement.computing(), adapters_fixed(self.model.parts), other:
+        with placement.computing(), adapters_fixed(self.model), other:
             if placement.pipeline:  # whose schedule leaves no room for other messages
                 ahead |= {number: self._frozen_pass(objective, *each) for number, each in enumerate(microbatches)}
                 placement.pipeline.run(forward, [len(batch.tokens) for batch, _ in microbatches])

@@ -19,8 +19,8 @@ from tunekit import world
 from tunekit.checkpoint.huggingface import EMBEDDING, HEAD, Fetch
 from tunekit.checkpoint.pieces import Box, assemble
 from tunekit.models.decoder import Decoder
-from tunekit.modules.backend import Backend
 from tunekit.modules.peers import Peers
+from tunekit.ops.backend import Backend
 from tunekit.parallel.layouts import Layout, stages
 from tunekit.parallel.replicas import backends, connect, sum_gradients
 from tunekit.parallel.tensor import cut_axis, keep_own_part

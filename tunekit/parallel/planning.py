@@ -3,20 +3,26 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import NamedTuple
 
 import torch
 
 from tunekit.batch import Example
 from tunekit.models.decoder import Decoder
-from tunekit.modules.backend import Backend
+from tunekit.ops.backend import Backend
+from tunekit.ops.rates import nominal_rates
+from tunekit.parallel.device_memory import available_memory
+from tunekit.parallel.layer_trace import trace_layers
 from tunekit.parallel.layouts import Layout
-from tunekit.parallel.memory import activation_memory, available_memory, fixed_memory
+from tunekit.parallel.memory import Held, activation_memory, fixed_memory
 from tunekit.parallel.microbatches import cut
-from tunekit.plan import Plan, Recompute
+from tunekit.parallel.timing import LAUNCH_SECONDS, layer_seconds, offload_seconds
+from tunekit.plan import KernelChoice, Plan, Recompute
 
 _BUDGETS = [256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576, 32768]
 _SLOWDOWN: dict[Recompute, float] = {"none": 1, "product": 1.1, "attention": 1.2, "layer": 1.5}
 _FAR = 4  # times the cost of sending weights within a machine
+_IDLE_TOKENS = 128
 _TOLERANCE = 1.05
 HEADROOM = 0.9
 _PRICE_PER_BYTE = 0.05 / 1e9  # a gigabyte saved is worth 5% of the speed
@@ -30,6 +36,8 @@ class Chosen(Layout):
     share_prefixes: bool
     recompute: Recompute
     peak_memory_bytes: int  # estimated
+    host_memory_bytes: int = 0  # that offloading takes
+    kernels: KernelChoice = "auto"
 
     def smaller(self, largest: int, shortest_possible: int, *, may_recompute: bool) -> "Chosen | None":
         """The next plan to try after a micro-batch of `largest` tokens ran out of memory."""
@@ -61,41 +69,69 @@ def choose_plan(
         each: [[part.tokens for part in cut(step, each, plan.share_prefixes)] for step in steps] for each in budgets
     }
     fullest = {each: max(longest, min(each, round(1.1 * max(map(max, cuts[each]))))) for each in budgets}
-    options: list[tuple[float, Chosen]] = []
+    host = available_memory(torch.device("cpu")) or 0
+    options: list[tuple[tuple[bool, float], Layout, Held, Recompute, int]] = []
     for number, layout in enumerate(layouts):
         held = fixed_memory([model, *frozen], backend, layout, state_bytes)
-        if held.host > (available_memory(torch.device("cpu")) or 0) and plan.offload is None:
+        if held.host > host and plan.offload is None:
             continue
-        overhead = overhead_tokens(model, backend, layout) + backend.multiple / 2
-        costs = {each: sum(_cost(sizes, overhead, layout.pipeline) for sizes in cuts[each]) for each in budgets}
+        cost = pass_cost(model, backend, layout)
+        cost = cost._replace(overhead=cost.overhead + backend.multiple / 2)  # the filler
+        costs = {each: sum(cost.of_share(sizes, layout.pipeline) for sizes in cuts[each]) for each in budgets}
         for each in budgets if backend.device.type == "cpu" else []:  # whose memory other programs need too
-            costs[each] *= 1 + _PRICE_PER_BYTE * activation_memory(model, backend, fullest[each], "none", layout)
+            costs[each] *= 1 + _PRICE_PER_BYTE * activation_memory(model, backend, fullest[each], "none", layout).device
         enough = min(each for each in budgets if costs[each] <= _TOLERANCE * min(costs.values()))
         for level, budget in product([plan.recompute] if plan.recompute else _SLOWDOWN, budgets):
             if budget <= enough:
-                most = max(map(len, cuts[budget]))
-                peak = held.device + activation_memory(model, backend, fullest[budget], level, layout, most)
-                chosen = Chosen(budget, plan.share_prefixes, level, int(peak), **vars(layout))
-                options.append((costs[budget] * _SLOWDOWN[level] * _TOLERANCE**number, chosen))
-    fitting = [each for each in options if available is None or each[1].peak_memory_bytes <= HEADROOM * available]
-    if not fitting:
-        return min((chosen for _, chosen in options), key=lambda chosen: chosen.peak_memory_bytes)
-    return min(fitting, key=lambda each: (each[1].offload, each[0]))[1]
+                price = costs[budget] * _slowdown(model, backend, layout, level) * _TOLERANCE**number
+                options.append(((layout.offload, price), layout, held, level, budget))
+    tried = []
+    for _, layout, held, level, budget in sorted(options, key=lambda each: each[0]):
+        passing = activation_memory(model, backend, fullest[budget], level, layout, max(map(len, cuts[budget])))
+        peaks = int(held.device + passing.device), int(held.host + passing.host)
+        chosen = Chosen(budget, plan.share_prefixes, level, *peaks, plan.kernels, **vars(layout))
+        host_fits = not passing.host or chosen.host_memory_bytes <= HEADROOM * host
+        if host_fits and (available is None or chosen.peak_memory_bytes <= HEADROOM * available):
+            return chosen
+        tried.append((not host_fits, chosen.peak_memory_bytes + chosen.host_memory_bytes * (not host_fits), chosen))
+    return min(tried, key=lambda each: each[:2])[2]
 
 
-def overhead_tokens(model: Decoder, backend: Backend, layout: Layout) -> float:
-    """The fixed cost of a micro-batch, in tokens."""
+class PassCost(NamedTuple):
+    """What a micro-batch costs, in the time of one token."""
+
+    overhead: float  # whatever its size: reading, converting and sending weights
+    least: float = 0  # since the host launches no faster, while the GPU waits
+
+    def of(self, tokens: float) -> float:
+        return max(tokens + self.overhead, self.least)
+
+    def of_share(self, sizes: Sequence[int], stages: int) -> float:
+        """Of a share cut into `sizes`. A pipeline stands partly idle while it fills and drains."""
+        return sum(map(self.of, sizes)) + (stages - 1) * self.of(max(sizes))
+
+
+def pass_cost(model: Decoder, backend: Backend, layout: Layout) -> PassCost:
     size = sum(each.numel() for each in model.parameters())
     trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
     sent = layout.sharded * {1: 0, 2: trained / size / 2, 3: 1}[layout.shard_stage]
     sent *= _FAR if layout.offload or layout.shards_across_machines else 1
     if backend.device.type == "cpu":
         # Reading the weights, as measured: where products are faster, it counts for more. And sending them.
-        return (80 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 32) + 100 * sent
-    # Launching a layer's kernels takes about a millisecond, in which a GPU does about 1e11 operations.
-    return max(32, model.spec.layers * 1e11 * layout.tensor / (4 * size)) + 1000 * sent
+        reading = 80 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 32
+        return PassCost(reading + 100 * sent)
+    traces = trace_layers(model, backend, "none", layout.tensor)
+    seconds = layer_seconds(traces, nominal_rates(backend))
+    launches = sum(each.layers * len(each.large.forward + each.large.backward) for each in traces)
+    # A small product leaves much of a GPU idle, which the roofline does not show.
+    overhead = _IDLE_TOKENS + seconds.fixed / seconds.per_token + 1000 * sent
+    return PassCost(overhead, launches * LAUNCH_SECONDS / seconds.per_token)
 
 
-def _cost(sizes: Sequence[int], overhead: float, stages: int) -> float:
-    """Of a share cut into `sizes`. A pipeline stands partly idle while it fills and drains."""
-    return sum(sizes) + len(sizes) * overhead + (stages - 1) * (max(sizes) + overhead)
+def _slowdown(model: Decoder, backend: Backend, layout: Layout, level: Recompute) -> float:
+    """Offloaded activations travel while the device computes, so the slower of the two counts."""
+    if not backend.offload:
+        return _SLOWDOWN[level]
+    computing = layer_seconds(trace_layers(model, backend, "none", layout.tensor), nominal_rates(backend))
+    travelling = offload_seconds(trace_layers(model, backend, level, layout.tensor))
+    return max(_SLOWDOWN[level], travelling.per_token / computing.per_token)

@@ -14,9 +14,10 @@ from tunekit.batch import Batch
 from tunekit.checkpoint import HFCheckpointer
 from tunekit.losses import Objective
 from tunekit.models.decoder import Decoder
-from tunekit.modules.backend import Backend, with_fla
 from tunekit.modules.head import Score
 from tunekit.modules.mixing import tree_mixing
+from tunekit.ops.backend import Backend
+from tunekit.parallel.kernels import with_kernels
 from tunekit.parallel.loading import load_placed
 from tunekit.parallel.placement import Placement
 from tunekit.parallel.planning import Chosen
@@ -32,14 +33,15 @@ class Reference:
         self.model, self.checkpointer = model.requires_grad_(False).eval(), checkpointer
 
     def load(self, chosen: Chosen, backend: Backend, trained: Decoder) -> None:
-        """`backend` is what works for the `trained` model."""
-        backend = with_fla(backend) if self.model.spec.recurrence and not trained.spec.recurrence else backend
+        """`backend` is what works for the `trained` model, and so for any of its shape."""
+        if (self.model.spec, self.model.quantised) != (trained.spec, trained.quantised):
+            backend = with_kernels(backend, self.model, chosen.kernels)
         self.placement, self.backend = load_placed(self.model, self.checkpointer, chosen, backend, seed=0)
 
     @contextmanager
     def computing(self) -> Iterator[None]:
         """Its head stays whole throughout."""
-        with self.placement.computing(), adapters_fixed(self.model.parts):
+        with self.placement.computing(), adapters_fixed(self.model):
             yield
 
     def scoring(self, objective: Objective, batch: Batch, hidden: Tensor) -> tuple[Batch, Score]:
@@ -47,7 +49,7 @@ class Reference:
 
         def score(logits: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
             with torch.no_grad():
-                own = self.model.lm_head(hidden[rows]).float()
+                own = self.model.lm_head(hidden[rows], self.backend).float()
             return objective.compare(logits, batch.head_targets[rows], own)
 
         return replace(batch, head_targets=torch.arange(len(hidden), device=hidden.device)), score

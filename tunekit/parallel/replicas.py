@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from tunekit import world
 from tunekit.batch import Example
 from tunekit.errors import UserError
-from tunekit.modules.backend import Backend
+from tunekit.ops.backend import Backend
 from tunekit.parallel.microbatches import lined_up
 
 _BUCKET = 1 << 24  # values in one message; a larger gradient travels alone, uncopied

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 
 from tunekit.models.decoder import Decoder, Layer
-from tunekit.modules.backend import Backend
+from tunekit.ops.backend import Backend
 from tunekit.parallel.layouts import Layout
 from tunekit.parallel.memory import gathers_narrow
 

@@ -21,6 +21,8 @@ def show_summary(report: Report) -> None:
     shapes = f" ({', '.join(report.shapes)})" if report.shapes else ""
     computed = f", computed in {report.compute_dtype}" if report.compute_dtype != report.dtype else ""
     available = f" of {gigabytes(report.available_memory_bytes)} available" if report.available_memory_bytes else ""
+    card = f" ({report.card}, assumed)" if report.card else ""
+    host = f", and {gigabytes(report.host_memory_bytes)} on the host" if report.host_memory_bytes else ""
     lines = {
         "Rows": f"{report.rows_read:,} read{shapes}: {report.rows_kept:,} kept, {report.rows_cut:,} of them cut, "
         f"{report.rows_dropped:,} dropped{held_out}",
@@ -29,18 +31,35 @@ def show_summary(report: Report) -> None:
         "Steps": f"{report.steps:,} of up to {report.global_batch_size:,} rows",
         "Parameters": f"{report.parameters:,}, of which {report.trainable_parameters:,} are trained",
         "Adapters": ", ".join(f"{count} {name}" for name, count in report.adapted_modules.items()),
-        "Device": f"{report.device}, {report.dtype}{computed}",
+        "Device": f"{report.device}{card}, {report.dtype}{computed}",
+        "Kernels": _by_form(report.kernels),
         "Plan": " ".join(f"{name}={str(value).lower()}" for name, value in _in_effect(report.plan).items()),
-        "Memory": f"about {gigabytes(report.peak_memory_bytes)} at the peak{available}",
+        "Memory": f"about {gigabytes(report.peak_memory_bytes)} at the peak{available}{host}",
+        "Time": _duration(report),
     }
     for title, line in lines.items():
         if line:
             console.print(Text.assemble((f"{title:<12}", "bold"), line))
 
 
+def _by_form(kernels: dict[str, str]) -> str:
+    forms = dict.fromkeys(kernels.values())
+    return "; ".join(f"{form} {', '.join(name for name in kernels if kernels[name] == form)}" for form in forms)
+
+
+def _duration(report: Report) -> str:
+    if (seconds := report.training_seconds) is None:
+        return ""
+    units = (("hours", 3600), ("minutes", 60))
+    unit, size = next(((unit, size) for unit, size in units if seconds >= 2 * size), ("seconds", 1))
+    basis = "the maker's figures" if report.card else "this device's measured rates"
+    return f"about {seconds / size:,.{int(seconds < 10 * size)}f} {unit} for the training steps, estimated from {basis}"
+
+
 def _in_effect(plan: dict[str, object]) -> dict[str, object]:
     idle = {name: plan[name] == value for name, value in vars(Layout()).items()}
     idle["shard_stage"] = not Layout.of(plan).sharded
+    idle["kernels"] = plan["kernels"] == "auto"
     return {name: value for name, value in plan.items() if not idle.get(name)}
 
 

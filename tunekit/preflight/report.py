@@ -11,8 +11,8 @@ from tunekit.data.examples import Examples
 from tunekit.data.findings import FINDINGS, describe
 from tunekit.errors import UserError
 from tunekit.hub import has_weights
-from tunekit.modules.backend import Backend, absence, dtype_name
-from tunekit.parallel.memory import available_memory
+from tunekit.ops.backend import Backend, absence, dtype_name
+from tunekit.parallel.device_memory import available_memory
 from tunekit.preflight.reference import check_reference
 from tunekit.preflight.stop_token import unlearnable_stop
 from tunekit.terminal import gigabytes
@@ -47,7 +47,11 @@ class Report:
     plan: dict[str, object]
     peak_memory_bytes: int
     available_memory_bytes: int | None
+    host_memory_bytes: int  # that offloading takes
+    kernels: dict[str, str]  # the form of each operation that does not run as its reference
+    card: str | None  # that the run is planned for, in place of the device
     warnings: list[str]
+    training_seconds: float | None = None  # estimated, by `tunekit check` alone
     missing: list[str] = field(default_factory=list)  # inputs, without which most other fields are null
 
 
@@ -72,12 +76,13 @@ def examine(trainer: Trainer, *, download: bool) -> Report:
         trainer.checkpointer.check(model)
     available = engine.available_memory or available_memory(engine.backend.device)
     warnings = [
-        absence(engine.backend.device),
+        None if engine.backend.card else absence(engine.backend.device),
         *findings.warnings(),
         *_overlaps(train, val, trainer.folder.settings.get("val_fraction")),
         _too_long(train, model.spec.context),
         _long_warmup(trainer),
         _too_big(engine.chosen.peak_memory_bytes, available),
+        _too_big_for_host(engine.chosen.host_memory_bytes),
         _slow_dtype(engine.backend),
         check_reference(trainer, download=download),
         unlearnable_stop(trainer, tokenizer, findings.shapes, look_at_weights),
@@ -105,6 +110,9 @@ def examine(trainer: Trainer, *, download: bool) -> Report:
         plan={name: getattr(engine.chosen, name) for name in vars(engine.plan)},
         peak_memory_bytes=engine.chosen.peak_memory_bytes,
         available_memory_bytes=available,
+        host_memory_bytes=engine.chosen.host_memory_bytes,
+        kernels={name: form for name, form in vars(engine.backend.kernels).items() if form != "reference"},
+        card=engine.backend.card and engine.backend.card.name,
         warnings=[warning for warning in warnings if warning],
     )
 
@@ -156,8 +164,17 @@ def _long_warmup(trainer: Trainer) -> str | None:
 
 def _slow_dtype(backend: Backend) -> str | None:
     if backend.device.type == "cuda" and (backend.weights, backend.compute) == (torch.bfloat16, torch.float32):
-        return "This GPU has no bf16 hardware, so products run in fp32. Set dtype=fp16 to use its 16-bit units."
+        return "This GPU has no bf16 hardware, so products run in fp32. Set dtype=auto to use its 16-bit units."
     return None
+
+
+def _too_big_for_host(needed: int) -> str | None:
+    if not needed or needed <= (available := available_memory(torch.device("cpu")) or 0):
+        return None
+    return (
+        f"Offloading needs about {gigabytes(needed)} of the host's memory, but {gigabytes(available)} is available. "
+        "Lower tokenizer.max_seq_len, or set plan.recompute=layer."
+    )
 
 
 def _too_big(needed: int, available: int | None) -> str | None:

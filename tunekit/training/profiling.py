@@ -10,7 +10,7 @@ from torch import profiler
 from tunekit import world
 from tunekit.disk import user_path
 from tunekit.errors import UserError
-from tunekit.parallel.memory import peak_memory
+from tunekit.parallel.device_memory import peak_memory
 from tunekit.terminal import note
 from tunekit.training.hook import Hook, Metrics
 from tunekit.training.trainer import Trainer

@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from tunekit.checkpoint.state import pack
 from tunekit.errors import UserError
-from tunekit.modules.backend import absence
+from tunekit.ops.backend import absence
 
 
 class Rehearsal(NamedTuple):

@@ -72,8 +72,8 @@ def earlier_plan(trainer: Trainer, path: Path) -> dict[str, Any] | None:
             f"This machine cannot see {path}. To resume, the run's folder must be on a disk that all share."
         )
     plan, now = read_state(path, "plan")["plan"], asked_plan(trainer)
-    is_same = all(plan["asked"][key] == now[key] for key in now.keys() - vars(Layout()).keys())
-    return dict(plan["chosen"]) if is_same else None
+    is_same = all(plan["asked"][key] == now[key] for key in now.keys() - {"kernels", *vars(Layout())})
+    return dict(plan["chosen"]) | {"kernels": now["kernels"]} if is_same else None
 
 
 def restore(trainer: Trainer, path: Path) -> None:

@@ -10,7 +10,7 @@ from tunekit.checkpoint.huggingface import Fetch
 from tunekit.disk import publishing, remove, writing
 from tunekit.errors import UserError
 from tunekit.models.decoder import Decoder
-from tunekit.parallel.memory import release_freed_memory
+from tunekit.parallel.device_memory import release_freed_memory
 from tunekit.terminal import console, note, warn
 from tunekit.training.hook import Hook
 from tunekit.training.trainer import Trainer

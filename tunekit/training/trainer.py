@@ -23,6 +23,7 @@ from tunekit.data.examples import as_examples
 from tunekit.data.tokenizer import ChatTokenizer
 from tunekit.errors import Suspended, UserError
 from tunekit.losses import Objective
+from tunekit.ops.backend import dtype_name
 from tunekit.parallel import Engine
 from tunekit.terminal import console, warn
 from tunekit.training import resume
@@ -166,6 +167,8 @@ class Trainer:
     def _start(self, checkpoint: Path | None) -> None:
         if world.is_leader():
             resume.clear_the_way(self, checkpoint)
+            if self.folder.settings.get("dtype") == "auto":  # its result must open as it was trained, on any device
+                self.folder.settings["dtype"] = dtype_name(self.engine.backend.weights)
             self.folder.record_settings()
         self._reseed()
         call(self.hooks, "on_start", self)
@@ -184,16 +187,13 @@ class Trainer:
         self._reseed()
         examples = self._upcoming or self.data[self.step - 1]
         self.model.train()
-        sums, computed = self.engine.run(examples, self.objective, self.objective.count(examples) or 1)
-        norm = self.engine.placement.gradient_norm()
-        if self.step < self.total_steps:  # a GPU is still busy with this step
-            self._upcoming = self.data[self.step]
-            self.engine.prepare(self._upcoming)
+        count = self.objective.count(examples) or 1
+        sums, grad_norm, norm, computed = self.engine.train_step(examples, self.objective, count, self._look_ahead)
         metrics: Metrics = {
             "step": self.step,
-            **{name: float(value) for name, value in sums.items()},
+            **sums,
             "lr": float(self.optimizer.param_groups[0]["lr"]),
-            "grad_norm": float(norm),
+            "grad_norm": grad_norm,
             "tokens": sum(example.token_count for example in examples),
             "supervised_tokens": sum(example.target_count for example in examples),
             "computed_tokens": computed,
@@ -208,10 +208,15 @@ class Trainer:
             self.skipped += 1
             metrics["skipped"] = True
             if world.is_leader():
-                warn(f"Step {self.step} is skipped: loss {metrics['loss']:.4g}, gradient norm {float(norm):.4g}.")
+                warn(f"Step {self.step} is skipped: loss {metrics['loss']:.4g}, gradient norm {grad_norm:.4g}.")
         if self.scheduler:
             self.scheduler.step()
         return metrics | {"seconds": time.perf_counter() - started}
+
+    def _look_ahead(self) -> None:
+        if self.step < self.total_steps:
+            self._upcoming = self.data[self.step]
+            self.engine.prepare(self._upcoming)
 
     def _reseed(self) -> None:
         """A step's draws depend on nothing that came before it, so a resumed run repeats them."""

@@ -16,7 +16,7 @@ from tunekit.evaluation.scoring import run_scored
 from tunekit.generation.generator import Generator
 from tunekit.losses import ChunkedCrossEntropy, Objective
 from tunekit.modules.head import target_log_probs
-from tunekit.parallel.planning import overhead_tokens
+from tunekit.parallel.planning import pass_cost
 from tunekit.terminal import note, warn
 from tunekit.training.hook import Hook, Metrics
 from tunekit.training.trainer import Trainer
@@ -193,6 +193,6 @@ def _sample_limit(trainer: Trainer) -> int:
     run_tokens = trainer.data.dataset.entries["tokens"].mean() * trainer.data.global_batch_size * trainer.total_steps
     engine = trainer.engine
     affordable = (
-        _SAMPLING_SHARE * run_tokens / (2 * overhead_tokens(engine.placement.outline, engine.backend, engine.chosen))
+        _SAMPLING_SHARE * run_tokens / (2 * pass_cost(engine.placement.outline, engine.backend, engine.chosen).of(0))
     )
     return min(max(int(affordable), _SAMPLE_TOKENS[0]), _SAMPLE_TOKENS[-1])

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tunekit.ops.backend import Backend
+from tunekit.ops.launch import count_of, launch
 from tunekit.terminal import quietly
 
 _BLOCK = 64
@@ -17,11 +19,11 @@ _BLOCK_BYTES = _BLOCK // 2 + 2
 _SCALE_GROUP = 256  # torchao quantises the scales too, this many together
 _NEGATIVE = (-1.0, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911)
 _LEVELS = (*_NEGATIVE, 0.0, 0.0796, 0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.7230, 1.0)
-BYTES_PER_WEIGHT = _BLOCK_BYTES / _BLOCK
+_PROGRAM_BLOCKS = 32
 
 
-def is_nf4(weight: Tensor) -> bool:
-    return weight.dtype == torch.uint8
+def row_bytes(width: int) -> int:
+    return count_of(width, _BLOCK) * _BLOCK_BYTES
 
 
 def quantise(weight: Tensor) -> Tensor:
@@ -60,6 +62,17 @@ def _torchao() -> Any:
     return torchao.quantization
 
 
+def decode(rows: Tensor, output: Tensor, backend: Backend | None) -> Tensor:
+    """Fill the contiguous `output` with the weights, which are bf16 values whatever its dtype is."""
+    width = output.shape[1]
+    if backend is None or backend.kernels.nf4 == "reference":
+        return output.copy_(dequantise(rows, width))
+    blocks = len(rows) * count_of(width, _BLOCK)
+    arguments = rows.contiguous(), _levels(rows.device), output, blocks
+    launch("nf4.decode", count_of(blocks, _PROGRAM_BLOCKS), *arguments, WIDTH=width, BLOCKS=_PROGRAM_BLOCKS)
+    return output
+
+
 def dequantise(rows: Tensor, width: int) -> Tensor:
     """In bf16, equal to torchao's result bit for bit. Looking up whole bytes is ten times as fast."""
     blocks = rows.shape[1] // _BLOCK_BYTES
@@ -67,6 +80,12 @@ def dequantise(rows: Tensor, width: int) -> Tensor:
     levels = _pairs(rows.device).index_select(0, codes.int().flatten()).view(torch.bfloat16)
     scaled = levels.view(len(rows), blocks, _BLOCK).mul_(scales.contiguous().view(torch.bfloat16)[..., None])
     return scaled.flatten(1)[:, :width]
+
+
+@cache
+def _levels(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(_LEVELS, dtype=torch.bfloat16).to(device, torch.float32)
 
 
 @cache

@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from tunekit.batch import Batch, send
-from tunekit.modules.backend import Backend
-from tunekit.modules.delta_rule import Heads, advance, convolve
+from tunekit.ops.backend import Backend
+from tunekit.ops.convolution import convolve
+from tunekit.ops.delta_rule import Heads, advance
+from tunekit.ops.rows import take_rows
 
 CHUNK = 64
 _ROUND = 32  # chunks that a GPU takes at once, each with a state of its own
@@ -52,7 +54,6 @@ class TreeRecurrence:
         self._batch, self._backend, self._stops = batch, backend, stops
         self._walk: _Walk | None = None  # planned on first use, since most models have none
 
-    @torch.compiler.disable
     def __call__(self, x: Tensor, taps: Tensor, g: Tensor, beta: Tensor, heads: Heads) -> Tensor:
         return self.run(x, taps, g, beta, heads)[0]
 
@@ -68,25 +69,26 @@ class TreeRecurrence:
         outputs = []
         for number, (each, (window, decays, rates)) in enumerate(zip(walk.rounds, inputs, strict=True)):
             first = torch.cat([states[key] for key in each.sources]) if each.sources[1:] else states[each.sources[0]]
+            arguments = window, taps, decays, rates, first, heads, self._backend
             if each.bounds:  # run again in the backward pass: what the kernel saves must not be narrowed
                 output, last = checkpoint(
-                    _fused, window, taps, decays, rates, first, heads, each.bounds, use_reentrant=False
+                    _fused, *arguments, each.bounds, use_reentrant=False, preserve_rng_state=False
                 )
             else:
-                output, last = advance(window, taps, decays, rates, first, heads)
+                output, last = advance(*arguments)
             outputs.append(output.flatten(0, 1))
             states |= zip(each.lasts, last.split(1) if each.lasts[1:] else [last], strict=True)
             states = {key: state for key, state in states.items() if last_use.get(key, -1) > number}
-        return torch.cat(outputs).index_select(0, walk.places), [states[stop] for stop in self._stops]
+        return take_rows(torch.cat(outputs), walk.places), [states[stop] for stop in self._stops]
 
 
 def _laid_out(x: Tensor, index: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:
-    parts = F.pad(x, (0, 0, 0, 1)).index_select(0, index).split([rows * length for rows, length in shapes])
+    parts = take_rows(F.pad(x, (0, 0, 0, 1)), index).split([rows * length for rows, length in shapes])
     return [part.unflatten(0, shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def _plan(batch: Batch, backend: Backend, stops: Sequence[int], before: int) -> _Walk:
-    size, segments = len(batch.tokens), batch.segments
+    size, segments, fused = len(batch.tokens), batch.segments, backend.kernels.recurrence != "reference"
     parents = np.r_[np.arange(-1, size - 1), -1]  # the last entry lets -1 be its own parent
     for start, _, parent in segments:
         parents[start] = -1 if parent < 0 else segments[parent].start + segments[parent].length - 1
@@ -94,7 +96,7 @@ def _plan(batch: Batch, backend: Backend, stops: Sequence[int], before: int) -> 
     cuts = sorted({0, batch.computed_tokens or 1, *(each.start for each in segments), *(stop + 1 for stop in stops)})
     pieces, levels = [], {-1: -1}
     for first, end in pairwise(cuts):
-        for start in range(first, end, step := size if backend.fla else CHUNK):
+        for start in range(first, end, step := size if fused else CHUNK):
             stop = min(start + step, end)
             levels[stop - 1] = level = levels[int(parents[start])] + 1
             pieces.append(_Piece(level, start, stop))
@@ -106,9 +108,9 @@ def _plan(batch: Batch, backend: Backend, stops: Sequence[int], before: int) -> 
         for _ in range(before):
             earlier = np.r_[parents[earlier[:1]], earlier]
         seen = [np.r_[rows[:-1], each] for rows, each in zip(earlier.T, own, strict=True)]
-        if backend.fla:  # one row, in which each piece's earlier rows count as tokens that change nothing
+        if fused:  # one row, in which each piece's earlier rows count as tokens that change nothing
             ends = torch.tensor([0, *map(len, seen)]).cumsum(0)
-            shape, bounds = (1, int(ends[-1])), (send(ends, backend.device), ends)
+            shape, bounds = (1, int(ends[-1])), (send(ends, backend.place), ends)
             windows += [np.full(before, -1), *seen]
             tokens += [np.r_[np.full(before, -1), each] for each in own]
         else:
@@ -119,12 +121,12 @@ def _plan(batch: Batch, backend: Backend, stops: Sequence[int], before: int) -> 
     order, places = np.concatenate(tokens), np.zeros(size + 1, np.int64)  # filler takes any output
     places[order] = np.arange(len(order))
     indices = np.concatenate(windows) % (size + 1), order % (size + 1), places[:size]
-    return _Walk(rounds, *(send(torch.from_numpy(each), backend.device) for each in indices))
+    return _Walk(rounds, *(send(torch.from_numpy(each), backend.place) for each in indices))
 
 
 def _grouped(pieces: list[_Piece], backend: Backend) -> list[list[_Piece]]:
     """A CPU takes a piece at a time, which fits its cache. A GPU pays for each launch, so it takes a level."""
-    if backend.device.type == "cpu" and not backend.fla:
+    if backend.device.type == "cpu" and backend.kernels.recurrence == "reference":
         return [[each] for each in pieces]
     ordered = sorted(pieces, key=lambda each: (each.level, each.stop - each.start))
     levels = [list(level) for _, level in groupby(ordered, lambda each: each.level)]
@@ -132,16 +134,35 @@ def _grouped(pieces: list[_Piece], backend: Backend) -> list[list[_Piece]]:
 
 
 def _fused(
-    x: Tensor, taps: Tensor, g: Tensor, beta: Tensor, state: Tensor, heads: Heads, bounds: tuple[Tensor, Tensor]
+    x: Tensor,
+    taps: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor,
+    heads: Heads,
+    backend: Backend,
+    bounds: tuple[Tensor, Tensor],
 ) -> tuple[Tensor, Tensor]:
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+    """flash-linear-attention's kernel.
 
-    qk, v = F.silu(convolve(x, taps)).to(x.dtype).split(heads.channels, -1)
+    On an H100 with Triton before 3.7.1, it refuses this rule's backward pass. Its KDA kernel has a decay for each
+    channel of a key, and computes the same rule when those are equal.
+    """
+    qk, v = convolve(x, taps, backend).split(heads.channels, -1)
     q, k = qk.unflatten(-1, (2, heads.keys, -1)).unbind(2)
-    output, last = chunk_gated_delta_rule(
+    v = v.unflatten(-1, (heads.values, -1))
+    if backend.on_meta:  # the library needs values; these results have its shapes, and depend on all its inputs
+        return v * ((q * k).sum((2, 3), keepdim=True) + (g * beta)[..., None]).to(v.dtype), state.clone()
+    if backend.kernels.recurrence == "fla_kda":
+        from fla.ops.kda import chunk_kda as rule
+
+        g = g[..., None].expand(-1, -1, -1, heads.key_size).contiguous()
+    else:
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule as rule
+    output, last = rule(
         q,
         k,
-        v.unflatten(-1, (heads.values, -1)),
+        v,
         g=g,
         beta=beta.to(x.dtype),
         initial_state=state,

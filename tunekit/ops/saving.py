@@ -5,12 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tunekit.modules.backend import Backend
+from tunekit.ops.backend import Backend
+from tunekit.ops.offload import offloader
 
 
 def remakeable(output: Tensor, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """Mark `output` as cheap to compute again from `inputs`, which the backward pass keeps anyway."""
-    output.__dict__["remake"] = function, inputs
+    if torch.is_grad_enabled():
+        output.__dict__["remake"] = function, inputs
     return output
 
 
@@ -19,7 +21,8 @@ class LeanSaving(torch.autograd.graph.saved_tensors_hooks):
 
     def __init__(self, backend: Backend) -> None:
         super().__init__(self._keep, _Kept.take)
-        self._backend = backend
+        self._narrow = backend.saved
+        self._offload = offloader(backend) if backend.offload else None
 
     def _keep(self, tensor: Tensor) -> "_Kept":
         if isinstance(tensor, torch.nn.Parameter):
@@ -36,16 +39,15 @@ class LeanSaving(torch.autograd.graph.saved_tensors_hooks):
         if remake := tensor.__dict__.get("remake"):
             function, inputs = remake[0], [self._keep(each) for each in remake[1]]
             return lambda: function(*(each.take() for each in inputs))
-        stored, dtype, device = tensor.detach(), tensor.dtype, tensor.device
+        stored, dtype = tensor.detach(), tensor.dtype
         if tensor.is_leaf:  # constants, such as rotary angles, stay exact and in place
             return lambda: stored
-        if self._backend.compile and torch.empty_like(stored, device="meta").stride() != stored.stride():
-            return lambda: stored  # a copy would close its gaps, and compiled code relies on the strides
         if dtype == torch.float32:
-            stored = stored.to(self._backend.saved)
-        if self._backend.offload:  # both copies run on the compute stream, so they stay in order
-            stored = torch.empty_like(stored, device="cpu", pin_memory=True).copy_(stored, non_blocking=True)
-        return lambda: stored.to(device, non_blocking=True).to(dtype)
+            stored = stored.to(self._narrow)
+        if self._offload is None:
+            return lambda: stored.to(dtype)
+        fetch = self._offload(stored)
+        return lambda: fetch().to(dtype)
 
 
 class _Kept:

@@ -1,4 +1,4 @@
-"""Portable attention: plain matrix products on blocks of queries, each against the keys that it can see.
+"""The reference attention: plain matrix products on blocks of queries, each against the keys that it can see.
 
 Probabilities are computed again in the backward pass, so memory grows linearly with the tokens.
 """
@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from tunekit.batch import send
-from tunekit.modules.backend import Backend
-from tunekit.modules.scoring import Scoring
+from tunekit.ops.backend import Backend
+from tunekit.ops.scoring import Scoring
+
+_KEY_MULTIPLE = 64  # where a product of a new shape has a cost
 
 
 class _Block(NamedTuple):
     queries: slice
-    keys: slice | Tensor
+    keys: list[slice]  # runs of tokens
     open_keys: int  # every query of the block sees this many of the first keys
     bias: Tensor  # [queries, 1, other keys]: -inf where a key is hidden
 
@@ -29,27 +31,23 @@ class BlockAttention:
             _block(ends, start, min(start + size, len(ends)), backend) for start in range(0, len(ends), size)
         ]
 
-    @torch.compiler.disable
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring | None = None) -> Tensor:
         output: Tensor = _Attention.apply(q, k, v, self._blocks, scoring)
         return output
 
 
 def _block(ends: np.ndarray, start: int, stop: int, backend: Backend) -> _Block:
-    keys = np.flatnonzero(ends[:stop] > start)
-    open_keys = int(np.count_nonzero(ends[:start] >= stop))  # ancestors of the whole block, so they come first
+    taken = ends[:stop] > start
+    if filler := -int(taken.sum()) % min(backend.multiple, _KEY_MULTIPLE):
+        taken[np.flatnonzero(~taken)[-filler:]] = True  # hidden keys, which lengthen a run
+    keys = np.flatnonzero(taken)
+    open_keys = int(np.argmin((keys < start) & (ends[keys] >= stop)))
     others, queries = keys[open_keys:], np.arange(start, stop)[:, None]
     bias = np.where((others <= queries) & (queries < ends[others]), np.float32(0), np.float32(-np.inf))
-    if filler := -len(keys) % backend.multiple:
-        keys = np.pad(keys, (0, filler))
-        bias = np.pad(bias, ((0, 0), (0, filler)), constant_values=-np.inf)
-    unbroken = not filler and keys[0] + len(keys) == stop
-    return _Block(
-        slice(start, stop),
-        slice(int(keys[0]), stop) if unbroken else send(torch.from_numpy(keys), backend.device),
-        open_keys,
-        send(torch.from_numpy(bias[:, None]), backend.device),
-    )
+    edges = np.flatnonzero(np.diff(taken, prepend=False, append=False)).reshape(-1, 2).tolist()
+    dtype = torch.bfloat16 if backend.compute == torch.bfloat16 else torch.float32
+    on_device = send(torch.from_numpy(bias[:, None]).to(dtype), backend.place)
+    return _Block(slice(start, stop), [slice(*each) for each in edges], open_keys, on_device)
 
 
 def _by_group(x: Tensor, kv_heads: int) -> Tensor:
@@ -57,25 +55,38 @@ def _by_group(x: Tensor, kv_heads: int) -> Tensor:
     return x.reshape(len(x), kv_heads, -1).transpose(0, 1).contiguous()
 
 
-def _take(x: Tensor, keys: slice | Tensor) -> Tensor:
-    return x[:, keys] if isinstance(keys, slice) else x.index_select(1, keys)
+def _take(x: Tensor, keys: list[slice]) -> Tensor:
+    return torch.cat([x[:, run] for run in keys], 1) if keys[1:] else x[:, keys[0]]
 
 
-def _add_product(total: Tensor, keys: slice | Tensor, left: Tensor, right: Tensor) -> None:
-    if isinstance(keys, slice):
-        total[:, keys].add_(left @ right)
+def _add(total: Tensor, keys: list[slice], values: Tensor) -> None:
+    for run, part in zip(keys, values.split([run.stop - run.start for run in keys], 1), strict=True):
+        total[:, run].add_(part)
+
+
+def _shifts(q: Tensor, k: Tensor, scoring: Scoring | None) -> Tensor | None:
+    """Minus each query's score for its own key, [kv_heads, T, group]. None where the scores are to be fp32.
+
+    Scores can be far larger than the differences between them, which bf16 would round away. A product adds this to
+    its fp32 sums before it rounds them, so only the differences are rounded.
+    """
+    if q.dtype != torch.bfloat16 or scoring:
+        return None
+    size = k.shape[-1]
+    return (q.unflatten(2, (-1, size)).float() * k[:, :, None].float()).sum(3).mul_(-(size**-0.5)).to(q.dtype)
+
+
+def _probabilities(q: Tensor, k: Tensor, block: _Block, scoring: Scoring | None, shifts: Tensor | None) -> Tensor:
+    scale = q.shape[-1] ** -0.5
+    if shifts is None:
+        scores = (q.float() * scale) @ k.float().mT
     else:
-        total.index_add_(1, keys, (left @ right).to(total.dtype))
-
-
-def _probabilities(q: Tensor, k: Tensor, block: _Block, scoring: Scoring | None) -> Tensor:
-    """In fp32: scores can be far larger than the differences between them, which bf16 would round away."""
-    scores = (q.float() * q.shape[-1] ** -0.5) @ k.float().mT
+        scores = torch.baddbmm(shifts[:, block.queries].reshape(len(q), -1, 1), q, k.mT, alpha=scale)
     by_head = scores.view(len(q), len(block.bias), -1, k.shape[1])
     by_head[..., block.open_keys :].add_(block.bias)
     if scoring is None or scoring.slopes is None:
         return torch.softmax(scores, -1, out=scores)
-    distances = scoring.positions[block.queries, None, None] - scoring.positions[block.keys]
+    distances = scoring.positions[block.queries, None, None] - _take(scoring.positions[None], block.keys)
     by_head.addcmul_(scoring.slopes.view(len(q), 1, -1, 1), distances.float(), value=-1)
     # Far keys would get subnormal probabilities, on which a CPU is many times slower.
     return torch.threshold_(torch.softmax(scores, -1, out=scores), 1e-20, 0)
@@ -102,21 +113,21 @@ def _times(x: Tensor, factors: Tensor | None) -> Tensor:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: list[_Block], scoring: Scoring | None) -> Tensor:
-        ctx.save_for_backward(q, k, v)
+        inputs, (tokens, kv_heads, size) = (q, k, v), k.shape
         ctx.blocks, ctx.scoring, ctx.dropout = blocks, scoring, _Dropout(scoring)
-        tokens, kv_heads, size = k.shape
-        q, k, v = (_by_group(x, kv_heads) for x in (q, k, v))
-        output = q.new_empty(tokens, kv_heads, q.shape[-1])
+        q, k, v = (_by_group(x, kv_heads) for x in inputs)
+        shifts, output = _shifts(q, k, scoring), q.new_empty(tokens, kv_heads, q.shape[-1])
+        ctx.save_for_backward(*inputs, shifts)
         for block in blocks:
             queries = q[:, block.queries].view(kv_heads, -1, size)
-            probabilities = _probabilities(queries, _take(k, block.keys), block, scoring)
+            probabilities = _probabilities(queries, _take(k, block.keys), block, scoring, shifts)
             mixed = _times(probabilities, ctx.dropout.factors(probabilities, block)).to(v.dtype) @ _take(v, block.keys)
             output[block.queries] = mixed.view(kv_heads, len(block.bias), -1).transpose(0, 1)
         return output.view(tokens, -1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
-        q, k, v = ctx.saved_tensors
+        q, k, v, shifts = ctx.saved_tensors
         tokens, kv_heads, size = k.shape
         q, k, v, grad = (_by_group(x, kv_heads) for x in (q, k, v, grad))
         grad_q = q.new_empty(tokens, kv_heads, q.shape[-1])
@@ -124,12 +135,12 @@ class _Attention(torch.autograd.Function):
         for block in ctx.blocks:
             queries, upstream = (x[:, block.queries].view(kv_heads, -1, size) for x in (q, grad))
             keys = _take(k, block.keys)
-            probabilities = _probabilities(queries, keys, block, ctx.scoring)
+            probabilities = _probabilities(queries, keys, block, ctx.scoring, shifts)
             kept = ctx.dropout.factors(probabilities, block)
-            _add_product(grad_v, block.keys, _times(probabilities, kept).to(v.dtype).mT, upstream)
-            grad_scores = _times((upstream @ _take(v, block.keys).mT).float(), kept)
-            grad_scores = torch._softmax_backward_data(grad_scores, probabilities, -1, torch.float32).to(q.dtype)
-            _add_product(grad_k, block.keys, grad_scores.mT, queries)
+            _add(grad_v, block.keys, _times(probabilities, kept).to(v.dtype).mT @ upstream)
+            grad_scores = _times((upstream @ _take(v, block.keys).mT).to(probabilities.dtype), kept)
+            grad_scores = torch._softmax_backward_data(grad_scores, probabilities, -1, probabilities.dtype).to(q.dtype)
+            _add(grad_k, block.keys, grad_scores.mT @ queries)
             grad_q[block.queries] = (grad_scores @ keys).view(kv_heads, len(block.bias), -1).transpose(0, 1)
         grad_q, grad_k = grad_q.mul_(size**-0.5), grad_k.mul_(size**-0.5)
         return grad_q.view(tokens, -1, size), grad_k.transpose(0, 1), grad_v.transpose(0, 1), None, None

@@ -1,4 +1,4 @@
-"""Attention for a whole prefix tree in one fused call, through FlexAttention."""
+"""Tree attention with ALiBi, through FlexAttention. No kernel that torch ships built has that bias."""
 
 from collections.abc import Callable
 from functools import cache
@@ -9,9 +9,13 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from tunekit.batch import send
-from tunekit.modules.scoring import Scoring
+from tunekit.ops.scoring import Scoring
 
 BLOCK = 128
+# For heads above 128, the default blocks need more shared memory than sm86 and sm89 have. These need 64 KiB.
+_SMALL_BLOCKS = {"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 32, "fwd_num_stages": 2, "bwd_num_stages": 1} | {
+    f"bwd_BLOCK_{name}": 32 for name in ("M1", "N1", "M2", "N2")
+}
 
 
 class FlexAttention:
@@ -21,9 +25,10 @@ class FlexAttention:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring | None = None) -> Tensor:
         """It has no dropout."""
-        kernel: Any = flex_attention if torch.compiler.is_compiling() else self._kernel
+        # Every batch is a multiple of the block. Without that promise, a length that varies spills registers.
+        options = {"IS_DIVISIBLE": True} | (_SMALL_BLOCKS if q.shape[-1] > 128 else {}) if q.is_cuda else None
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-        output = kernel(q, k, v, score_mod=_alibi(scoring), block_mask=self._mask, enable_gqa=True)
+        output = self._kernel(q, k, v, _alibi(scoring), self._mask, enable_gqa=True, kernel_options=options)
         flat: Tensor = output[0].transpose(0, 1).flatten(1)
         return flat
 

@@ -11,8 +11,10 @@ Within a chunk the updates u depend on one another through a triangular system, 
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from tunekit.ops.backend import Backend
+from tunekit.ops.convolution import convolve_by_hand
 
 _EPS = 1e-6
 _FORGOTTEN = -30  # a decay below exp of this is zero; otherwise subnormal numbers arise, on which a CPU is very slow
@@ -32,32 +34,27 @@ class Heads(NamedTuple):
         return 2 * self.keys * self.key_size, self.values * self.value_size
 
 
-def advance(x: Tensor, taps: Tensor, g: Tensor, beta: Tensor, state: Tensor, heads: Heads) -> tuple[Tensor, Tensor]:
+def advance(
+    x: Tensor, taps: Tensor, g: Tensor, beta: Tensor, state: Tensor, heads: Heads, backend: Backend
+) -> tuple[Tensor, Tensor]:
     """The outputs [n, tokens, values, value size] of n chunks, and their states [n, values, key size, value size].
 
     `x` [n, window - 1 + tokens, channels] starts with the rows before each chunk. `taps` [window, channels] are the
     convolution's. `g` and `beta` are [n, tokens, values]; a token for which both are zero leaves the state as it is.
     """
-    output, state = _Advance.apply(x, taps, g, beta, state, heads)
+    output, state = _Advance.apply(x, taps, g, beta, state, heads, backend)
     return output, state
-
-
-def convolve(x: Tensor, taps: Tensor) -> Tensor:
-    tokens = x.shape[1] - len(taps) + 1
-    total = x[:, :tokens] * taps[0]
-    for lag in range(1, len(taps)):
-        total.addcmul_(x[:, lag : lag + tokens], taps[lag])
-    return total
 
 
 class _Chunk:
     """What both passes need. Tensors are [n x values, ...], and q's rows lie above k's so one product serves both."""
 
-    def __init__(self, x: Tensor, taps: Tensor, g: Tensor, beta: Tensor, state: Tensor, heads: Heads) -> None:
+    def __init__(
+        self, x: Tensor, taps: Tensor, g: Tensor, beta: Tensor, state: Tensor, heads: Heads, backend: Backend
+    ) -> None:
         n, tokens, _ = g.shape
-        self.x = x.float()
-        self.convolved = convolve(self.x, taps)
-        qk, v = F.silu(self.convolved).split(heads.channels, -1)
+        convolved, self.back_through_convolution = convolve_by_hand(x, taps, torch.float32, backend)
+        qk, v = convolved.split(heads.channels, -1)
         qk = qk.view(n, tokens, 2, heads.keys, 1, -1).permute(0, 3, 4, 2, 1, 5)
         self.inverse_length = torch.linalg.vector_norm(qk, dim=-1, keepdim=True).square_().add_(_EPS).rsqrt_()
         self.unit = qk.new_empty(n, heads.keys, heads.values // heads.keys, 2, tokens, heads.key_size)
@@ -72,7 +69,8 @@ class _Chunk:
         # Summed for each pair of tokens: a difference of two long sums would lose its digits.
         self.between = _decay(g.expand(-1, -1, tokens).tril(-1).cumsum_(1)).tril_()
         self.to_end = self.between[:, -1, :, None]
-        q_k, k_k = (self.qk @ self.k.mT).split(tokens, 1)
+        self.pairs = self.qk @ self.k.mT
+        q_k, k_k = self.pairs.split(tokens, 1)
         self.reads, self.k_k = q_k * self.between, k_k
         identity = torch.eye(tokens, device=x.device).expand_as(k_k)
         # Decay only rescales rows and columns, so it is applied after solving.
@@ -102,12 +100,12 @@ class _Advance(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, taps: Tensor, g: Tensor, beta: Tensor, state: Tensor, heads: Heads
+        ctx: Any, x: Tensor, taps: Tensor, g: Tensor, beta: Tensor, state: Tensor, heads: Heads, backend: Backend
     ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x, taps, g, beta, state)
-        ctx.heads = heads
+        ctx.heads, ctx.backend = heads, backend
         ctx.set_materialize_grads(False)
-        chunk, scale = _Chunk(x, taps, g, beta, state, heads), heads.key_size**-0.5
+        chunk, scale = _Chunk(x, taps, g, beta, state, heads, backend), heads.key_size**-0.5
         read, recalled = (chunk.qk @ chunk.state).chunk(2, 1)
         _, updates = chunk.updates(recalled)
         output = (read * chunk.from_start).baddbmm_(chunk.reads, updates, beta=scale, alpha=scale)
@@ -118,7 +116,7 @@ class _Advance(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor, grad_last: Tensor | None) -> tuple[Tensor | None, ...]:
         x, taps, g, beta, state = ctx.saved_tensors
         heads, (n, tokens, _) = ctx.heads, g.shape
-        chunk = _Chunk(x, taps, g, beta, state, heads)
+        chunk = _Chunk(x, taps, g, beta, state, heads, ctx.backend)
         lacking, updates = chunk.updates(chunk.k @ chunk.state)
 
         upstream = updates.new_empty(len(updates), 2 * tokens, heads.value_size)  # of the rows of q, then of k
@@ -138,37 +136,31 @@ class _Advance(torch.autograd.Function):
         of_q.mul_(chunk.from_start)
         of_k.mul_(chunk.from_start * chunk.beta)
 
-        # A token reads with q and k, which its own decay shrinks, and writes with k, which later decay shrinks.
-        grad_qk = (upstream @ chunk.state.mT).baddbmm_(grad_pairs, chunk.k)
-        grad_written = grad_pairs.mT @ chunk.qk
+        # A token's decay shrinks each write before it, as read from it onward. The first state is the earliest write,
+        # and the last state the latest read. Summed so, no large terms cancel where a state is forgotten at once.
+        grad_qk, grad_written = upstream @ chunk.state.mT, grad_pairs.mT @ chunk.qk
         grad_state = chunk.qk.mT @ upstream
-        at_end: Tensor | float = 0
+        of_pairs = torch.cat([torch.linalg.vecdot(grad_qk, chunk.qk)[..., None], (grad_pairs * chunk.pairs)[..., :-1]], 2)
+        grad_g = of_pairs.unflatten(1, (2, tokens)).sum(1).cumsum_(2).tril_().sum(1)
         if grad_last is not None:
             grad_kept = updates.mul_(chunk.to_end) @ grad_last.mT
             grad_written += grad_kept
             grad_state.addcmul_(grad_last, chunk.from_start[:, -1:])
-            at_end = _dot(grad_last, chunk.state) * chunk.from_start[:, -1] + _dot(grad_kept, chunk.k)
-        reading, writing = torch.linalg.vecdot(grad_qk, chunk.qk), torch.linalg.vecdot(grad_written, chunk.k)
-        grad_g = (reading[:, :tokens] + reading[:, tokens:] - writing).flip(1).cumsum(1).flip(1) + at_end
-        grad_qk[:, tokens:] += grad_written
-        reading[:, tokens:] += writing
+            of_first = _dot(grad_last, chunk.state) * chunk.from_start[:, -1]
+            grad_g += torch.cat([of_first, torch.linalg.vecdot(grad_kept, chunk.k)[:, :-1]], 1).cumsum_(1)
+        grad_qk.baddbmm_(grad_pairs, chunk.k)[:, tokens:] += grad_written
+        along = torch.linalg.vecdot(grad_qk, chunk.qk)  # which the scaling to unit length removes
 
-        grad = torch.empty_like(chunk.convolved)
+        grad = updates.new_empty(n, tokens, sum(heads.channels))
         grad_raw, grad_raw_v = grad.split(heads.channels, -1)
-        grad_unit = grad_qk.addcmul_(chunk.qk, reading[..., None], value=-1).view(chunk.unit.shape)
+        grad_unit = grad_qk.addcmul_(chunk.qk, along[..., None], value=-1).view(chunk.unit.shape)
         grad_unit = grad_unit if heads.keys == heads.values else grad_unit.sum(2, keepdim=True)
         grad_raw = grad_raw.view(n, tokens, 2, heads.keys, 1, -1).permute(0, 3, 4, 2, 1, 5)
         torch.mul(grad_unit, chunk.inverse_length, out=grad_raw)
         grad_raw_v.view(n, tokens, heads.values, -1).copy_(_by_token(grad_v, n))
-        grad = torch.ops.aten.silu_backward(grad, chunk.convolved)
-        grad_x, lags = torch.zeros_like(chunk.x), range(len(taps))
-        for lag in lags:
-            grad_x[:, lag : lag + tokens].addcmul_(grad, taps[lag])
-        grad_taps = None
-        if ctx.needs_input_grad[1]:
-            grad_taps = torch.stack([(grad * chunk.x[:, lag : lag + tokens]).sum((0, 1)) for lag in lags])
+        grad_x, grad_taps = chunk.back_through_convolution(grad, ctx.needs_input_grad[1])
         grad_g, grad_beta = _by_token(grad_g, n), _by_token(grad_beta, n)
-        return grad_x.to(x.dtype), grad_taps, grad_g, grad_beta, grad_state.view(state.shape), None
+        return grad_x.to(x.dtype), grad_taps, grad_g, grad_beta, grad_state.view(state.shape), None, None
 
 
 def _dot(first: Tensor, second: Tensor) -> Tensor:

@@ -1,0 +1,26 @@
+"""Causal attention over a prefix tree: query q sees key k when `k <= q < subtree_end[k]`."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from tunekit.batch import Batch
+from tunekit.ops.attention_blocks import BlockAttention
+from tunekit.ops.attention_varlen import VarlenAttention
+from tunekit.ops.backend import Backend
+from tunekit.ops.scoring import Scoring
+
+# Takes q [T, heads, size] and k, v [T, kv_heads, size]. Returns [T, heads * size].
+Attend = Callable[[Tensor, Tensor, Tensor, Scoring | None], Tensor]
+
+
+def tree_attention(batch: Batch, backend: Backend) -> Attend:
+    """Attention for one batch. `batch` is on the CPU, so nothing here waits for the device."""
+    if backend.kernels.attention in ("flash", "efficient"):
+        return VarlenAttention(batch, backend)
+    # FlexAttention cannot compile for the meta device. It keeps what the blocks keep, and its output.
+    if backend.kernels.attention == "flex" and not backend.on_meta:
+        from tunekit.ops.attention_flex import FlexAttention
+
+        return FlexAttention(batch.subtree_end, backend.device)
+    return BlockAttention(batch.subtree_end, backend)

@@ -1,0 +1,73 @@
+"""How a linear layer's weight is held in memory: dense, or in 4 bits."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tunekit.ops import nf4
+from tunekit.ops.backend import Backend
+
+
+class WeightFormat(ABC):
+    """A stored weight has a row for each output, so any run of its rows is a weight too."""
+
+    quantised: bool
+
+    @abstractmethod
+    def empty(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        """A stored weight on the meta device, which tells its bytes. `dtype` is that of a dense one."""
+
+    @abstractmethod
+    def encode(self, weight: Tensor, dtype: torch.dtype) -> Tensor: ...
+
+    @abstractmethod
+    def decode(self, stored: Tensor, output: Tensor, backend: Backend | None) -> Tensor:
+        """Fill the dense `output`, and return it."""
+
+    def __deepcopy__(self, memo: object) -> "WeightFormat":
+        return self
+
+
+class _Dense(WeightFormat):
+    quantised = False
+
+    def empty(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(rows, width, dtype=dtype, device="meta")
+
+    def encode(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        return weight.to(dtype)
+
+    def decode(self, stored: Tensor, output: Tensor, backend: Backend | None) -> Tensor:
+        return output.copy_(stored)
+
+
+class _NF4(WeightFormat):
+    quantised = True
+
+    def empty(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(rows, nf4.row_bytes(width), dtype=torch.uint8, device="meta")
+
+    def encode(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        return nf4.quantise(weight)
+
+    def decode(self, stored: Tensor, output: Tensor, backend: Backend | None) -> Tensor:
+        return nf4.decode(stored, output, backend)
+
+
+DENSE, NF4 = _Dense(), _NF4()
+
+
+class Weight(NamedTuple):
+    stored: Tensor
+    format: WeightFormat = DENSE
+
+    def rows(self, part: slice) -> "Weight":
+        return Weight(self.stored[part], self.format)
+
+    def dense(self, dtype: torch.dtype, width: int, backend: Backend | None = None) -> Tensor:
+        """It may be the stored tensor itself."""
+        if self.stored.dtype == dtype:
+            return self.stored
+        return self.format.decode(self.stored, self.stored.new_empty(len(self.stored), width, dtype=dtype), backend)

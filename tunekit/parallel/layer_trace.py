@@ -1,0 +1,131 @@
+"""Measures a model's layers by running them on the meta device, so that estimates follow the code that trains."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tunekit.adapters.dora import DoRALinear
+from tunekit.adapters.swap import adapter_spec, adapters_fixed
+from tunekit.batch import Example, TokenSequence, build_batch
+from tunekit.models.decoder import Decoder
+from tunekit.modules.linear import Linear
+from tunekit.modules.mixing import tree_mixing
+from tunekit.modules.peers import Peers
+from tunekit.ops.backend import Backend
+from tunekit.ops.saving import LeanSaving
+from tunekit.ops.scoring import Scoring
+from tunekit.ops.trace import Operation, tracing
+from tunekit.parallel.tensor import keep_own_part
+from tunekit.plan import Recompute
+
+ROW = 128  # tokens in each traced row; longer rows differ only in attention's own work
+
+
+class LayerPass(NamedTuple):
+    """One layer's forward and backward pass."""
+
+    tokens: int
+    kept: int  # bytes that wait between the two
+    largest_kept: int  # of those, in one tensor
+    peak: int
+    forward: list[Operation]
+    backward: list[Operation]
+
+
+class Line(NamedTuple):
+    fixed: float
+    per_token: float
+
+    def at(self, tokens: float) -> float:
+        return self.fixed + self.per_token * tokens
+
+
+class LayerTrace(NamedTuple):
+    """A kind of layer at two sizes, and how many of the model's layers are of that kind."""
+
+    layers: int
+    small: LayerPass
+    large: LayerPass
+
+    def fit(self, measure: Callable[[LayerPass], float]) -> Line:
+        slope = max(0.0, (measure(self.large) - measure(self.small)) / (self.large.tokens - self.small.tokens))
+        return Line(max(0.0, measure(self.large) - slope * self.large.tokens), slope)
+
+
+_traced: dict[object, tuple[LayerPass, LayerPass]] = {}  # a plan's search asks again and again
+
+
+def trace_layers(model: Decoder, backend: Backend, recompute: Recompute, peers: int = 1) -> list[LayerTrace]:
+    """`peers` split each layer between them. The model may be loaded or not."""
+    backend, kinds = replace(backend, on_meta=True, offload=False), dict[object, list[nn.Module]]()
+    for layer in model.model.layers.values():
+        kinds.setdefault(tuple((name, each.requires_grad) for name, each in layer.named_parameters()), []).append(layer)
+    # At about as many tokens as the model is wide, activations outweigh what the weights' conversions take.
+    tokens, traces = -(-model.spec.width // (2 * ROW)) * ROW, []
+    for kind, layers in kinds.items():
+        key = kind, model.spec, adapter_spec(layers[0]), model.quantised, backend, recompute, peers
+        if key not in _traced:
+            twin = _twin(layers[0], backend, peers)
+            small, large = (_run(model, twin, backend, recompute, each) for each in (tokens, 2 * tokens))
+            _traced[key] = small, large
+        traces.append(LayerTrace(len(layers), *_traced[key]))
+    return traces
+
+
+def as_loaded(module: nn.Module, backend: Backend) -> Any:
+    """A copy on the meta device, with each weight in the format that loading gives it."""
+    stand_ins: dict[int, Any] = {}
+    for part in module.modules():
+        for name, each in part.named_parameters(recurse=False):
+            dtype = torch.float32 if each.requires_grad else backend.weights
+            empty = torch.empty(each.shape, dtype=dtype, device="meta")
+            if isinstance(part, Linear) and name == "weight":
+                empty = part.format.empty(part.out_features, part.in_features, dtype)
+            stand_ins.setdefault(id(each), nn.Parameter(empty, each.requires_grad))
+    return copy.deepcopy(module, stand_ins)
+
+
+def _twin(layer: nn.Module, backend: Backend, peers: int) -> Any:
+    twin = as_loaded(layer, backend).train()
+    if peers > 1:
+        keep_own_part(twin, Peers(size=peers))
+        for each in twin.modules():
+            if isinstance(each, DoRALinear):
+                each.row_holders = Peers()  # there is no one to sum with
+    twin.pack()
+    return twin
+
+
+def _run(model: Decoder, layer: nn.Module, backend: Backend, recompute: Recompute, tokens: int) -> LayerPass:
+    rows = [Example([TokenSequence(np.zeros(ROW), np.ones(ROW))])] * (tokens // ROW)
+    batch = build_batch(rows, share_prefixes=False)
+    context = model.context(batch.positions.to("meta"), tree_mixing(batch, backend), backend, recompute)
+    context = context._replace(peers=Peers(), scoring=_scoring(model, context.scoring, layer))
+    sources = [
+        torch.empty(tokens, model.spec.width, dtype=dtype, device="meta", requires_grad=True)
+        for dtype in (torch.float32, backend.compute)
+    ]
+    with torch.enable_grad(), adapters_fixed(layer), tracing() as trace:
+        with LeanSaving(backend):
+            outputs: tuple[Tensor, ...] = layer(*(each.clone() for each in sources), context, None)
+        forward = trace.operations[len(sources) :]
+        edges = [torch.autograd.graph.get_gradient_edge(each) for each in outputs]
+        dtypes = [each.dtype for each in outputs]
+        del outputs
+        kept, trace.operations = list(trace.held.values()), []
+        upstream = [torch.empty_like(sources[0], dtype=dtype) for dtype in dtypes]
+        torch.autograd.grad(edges, [*sources, *(each for each in layer.parameters() if each.requires_grad)], upstream)
+    return LayerPass(tokens, sum(kept), max(kept, default=0), trace.peak, forward, trace.operations)
+
+
+def _scoring(model: Decoder, scoring: Scoring | None, layer: Any) -> Scoring | None:
+    """Without dropout, which keeps nothing and cannot draw on the meta device."""
+    if scoring is None or not model.spec.alibi_bias_max:
+        return None
+    own_heads = len(layer.self_attn.q_proj.weight) // model.spec.head_size
+    return Scoring(scoring.positions, torch.empty(own_heads, device="meta"), 0)
