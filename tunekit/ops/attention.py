@@ -6,6 +6,7 @@ from torch import Tensor
 
 from tunekit.batch import Batch
 from tunekit.ops.attention_blocks import BlockAttention
+from tunekit.ops.attention_shifted import ShiftedAttention
 from tunekit.ops.attention_varlen import VarlenAttention
 from tunekit.ops.backend import Backend
 from tunekit.ops.scoring import Scoring
@@ -18,6 +19,8 @@ def tree_attention(batch: Batch, backend: Backend) -> Attend:
     """Attention for one batch. `batch` is on the CPU, so nothing here waits for the device."""
     if backend.kernels.attention in ("flash", "efficient"):
         return VarlenAttention(batch, backend)
+    if backend.kernels.attention == "shifted":
+        return ShiftedAttention(batch, backend)
     # FlexAttention cannot compile for the meta device. It keeps what the blocks keep, and its output.
     if backend.kernels.attention == "flex" and not backend.on_meta:
         from tunekit.ops.attention_flex import FlexAttention

@@ -13,10 +13,10 @@ from tunekit.batch import send
 from tunekit.ops.backend import Backend
 from tunekit.ops.scoring import Scoring
 
-_KEY_MULTIPLE = 64  # where a product of a new shape has a cost
+_KEY_MULTIPLE = 32  # where a product of a new shape has a cost
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     queries: slice
     keys: list[slice]  # runs of tokens
     open_keys: int  # every query of the block sees this many of the first keys
@@ -26,17 +26,18 @@ class _Block(NamedTuple):
 class BlockAttention:
     def __init__(self, subtree_end: Tensor, backend: Backend) -> None:
         ends = subtree_end.numpy()
-        size = max(64, backend.multiple) if backend.device.type == "cpu" else 512  # a GPU pays for each launch
-        self._blocks = [
+        size = 64 if backend.compute == torch.float32 else 128
+        size = size if backend.device.type == "cpu" else 512  # a GPU pays for each launch
+        self.blocks = [
             _block(ends, start, min(start + size, len(ends)), backend) for start in range(0, len(ends), size)
         ]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring | None = None) -> Tensor:
-        output: Tensor = _Attention.apply(q, k, v, self._blocks, scoring)
+        output: Tensor = _Attention.apply(q, k, v, self.blocks, scoring)
         return output
 
 
-def _block(ends: np.ndarray, start: int, stop: int, backend: Backend) -> _Block:
+def _block(ends: np.ndarray, start: int, stop: int, backend: Backend) -> Block:
     taken = ends[:stop] > start
     if filler := -int(taken.sum()) % min(backend.multiple, _KEY_MULTIPLE):
         taken[np.flatnonzero(~taken)[-filler:]] = True  # hidden keys, which lengthen a run
@@ -45,9 +46,8 @@ def _block(ends: np.ndarray, start: int, stop: int, backend: Backend) -> _Block:
     others, queries = keys[open_keys:], np.arange(start, stop)[:, None]
     bias = np.where((others <= queries) & (queries < ends[others]), np.float32(0), np.float32(-np.inf))
     edges = np.flatnonzero(np.diff(taken, prepend=False, append=False)).reshape(-1, 2).tolist()
-    dtype = torch.bfloat16 if backend.compute == torch.bfloat16 else torch.float32
-    on_device = send(torch.from_numpy(bias[:, None]).to(dtype), backend.place)
-    return _Block(slice(start, stop), [slice(*each) for each in edges], open_keys, on_device)
+    on_device = send(torch.from_numpy(bias[:, None]), backend.place)
+    return Block(slice(start, stop), [slice(*each) for each in edges], open_keys, on_device)
 
 
 def _by_group(x: Tensor, kv_heads: int) -> Tensor:
@@ -55,38 +55,24 @@ def _by_group(x: Tensor, kv_heads: int) -> Tensor:
     return x.reshape(len(x), kv_heads, -1).transpose(0, 1).contiguous()
 
 
-def _take(x: Tensor, keys: list[slice]) -> Tensor:
-    return torch.cat([x[:, run] for run in keys], 1) if keys[1:] else x[:, keys[0]]
+def take_keys(x: Tensor, block: Block) -> Tensor:
+    """The block's keys, from [heads, T, ...]."""
+    return torch.cat([x[:, run] for run in block.keys], 1) if block.keys[1:] else x[:, block.keys[0]]
 
 
-def _add(total: Tensor, keys: list[slice], values: Tensor) -> None:
-    for run, part in zip(keys, values.split([run.stop - run.start for run in keys], 1), strict=True):
+def add_to_keys(total: Tensor, block: Block, values: Tensor) -> None:
+    for run, part in zip(block.keys, values.split([run.stop - run.start for run in block.keys], 1), strict=True):
         total[:, run].add_(part)
 
 
-def _shifts(q: Tensor, k: Tensor, scoring: Scoring | None) -> Tensor | None:
-    """Minus each query's score for its own key, [kv_heads, T, group]. None where the scores are to be fp32.
-
-    Scores can be far larger than the differences between them, which bf16 would round away. A product adds this to
-    its fp32 sums before it rounds them, so only the differences are rounded.
-    """
-    if q.dtype != torch.bfloat16 or scoring:
-        return None
-    size = k.shape[-1]
-    return (q.unflatten(2, (-1, size)).float() * k[:, :, None].float()).sum(3).mul_(-(size**-0.5)).to(q.dtype)
-
-
-def _probabilities(q: Tensor, k: Tensor, block: _Block, scoring: Scoring | None, shifts: Tensor | None) -> Tensor:
-    scale = q.shape[-1] ** -0.5
-    if shifts is None:
-        scores = (q.float() * scale) @ k.float().mT
-    else:
-        scores = torch.baddbmm(shifts[:, block.queries].reshape(len(q), -1, 1), q, k.mT, alpha=scale)
+def _probabilities(q: Tensor, k: Tensor, block: Block, scoring: Scoring | None) -> Tensor:
+    """In fp32: scores can be far larger than the differences between them, which bf16 would round away."""
+    scores = (q.float() * q.shape[-1] ** -0.5) @ k.float().mT
     by_head = scores.view(len(q), len(block.bias), -1, k.shape[1])
     by_head[..., block.open_keys :].add_(block.bias)
     if scoring is None or scoring.slopes is None:
         return torch.softmax(scores, -1, out=scores)
-    distances = scoring.positions[block.queries, None, None] - _take(scoring.positions[None], block.keys)
+    distances = scoring.positions[block.queries, None, None] - take_keys(scoring.positions[None], block)
     by_head.addcmul_(scoring.slopes.view(len(q), 1, -1, 1), distances.float(), value=-1)
     # Far keys would get subnormal probabilities, on which a CPU is many times slower.
     return torch.threshold_(torch.softmax(scores, -1, out=scores), 1e-20, 0)
@@ -99,7 +85,7 @@ class _Dropout:
         self._rate = scoring.dropout if scoring else 0
         self._seed = int(torch.randint(2**62, ())) if self._rate else 0
 
-    def factors(self, like: Tensor, block: _Block) -> Tensor | None:
+    def factors(self, like: Tensor, block: Block) -> Tensor | None:
         if not self._rate:
             return None
         random = torch.Generator(like.device).manual_seed(self._seed + block.queries.start)
@@ -112,35 +98,35 @@ def _times(x: Tensor, factors: Tensor | None) -> Tensor:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: list[_Block], scoring: Scoring | None) -> Tensor:
-        inputs, (tokens, kv_heads, size) = (q, k, v), k.shape
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: list[Block], scoring: Scoring | None) -> Tensor:
+        ctx.save_for_backward(q, k, v)
+        tokens, kv_heads, size = k.shape
         ctx.blocks, ctx.scoring, ctx.dropout = blocks, scoring, _Dropout(scoring)
-        q, k, v = (_by_group(x, kv_heads) for x in inputs)
-        shifts, output = _shifts(q, k, scoring), q.new_empty(tokens, kv_heads, q.shape[-1])
-        ctx.save_for_backward(*inputs, shifts)
+        q, k, v = (_by_group(x, kv_heads) for x in (q, k, v))
+        output = q.new_empty(tokens, kv_heads, q.shape[-1])
         for block in blocks:
             queries = q[:, block.queries].view(kv_heads, -1, size)
-            probabilities = _probabilities(queries, _take(k, block.keys), block, scoring, shifts)
-            mixed = _times(probabilities, ctx.dropout.factors(probabilities, block)).to(v.dtype) @ _take(v, block.keys)
+            probabilities = _probabilities(queries, take_keys(k, block), block, scoring)
+            mixed = _times(probabilities, ctx.dropout.factors(probabilities, block)).to(v.dtype) @ take_keys(v, block)
             output[block.queries] = mixed.view(kv_heads, len(block.bias), -1).transpose(0, 1)
         return output.view(tokens, -1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
-        q, k, v, shifts = ctx.saved_tensors
+        q, k, v = ctx.saved_tensors
         tokens, kv_heads, size = k.shape
         q, k, v, grad = (_by_group(x, kv_heads) for x in (q, k, v, grad))
         grad_q = q.new_empty(tokens, kv_heads, q.shape[-1])
         grad_k, grad_v = (torch.zeros_like(k, dtype=torch.float32) for _ in range(2))  # many blocks add up here
         for block in ctx.blocks:
             queries, upstream = (x[:, block.queries].view(kv_heads, -1, size) for x in (q, grad))
-            keys = _take(k, block.keys)
-            probabilities = _probabilities(queries, keys, block, ctx.scoring, shifts)
+            keys = take_keys(k, block)
+            probabilities = _probabilities(queries, keys, block, ctx.scoring)
             kept = ctx.dropout.factors(probabilities, block)
-            _add(grad_v, block.keys, _times(probabilities, kept).to(v.dtype).mT @ upstream)
-            grad_scores = _times((upstream @ _take(v, block.keys).mT).to(probabilities.dtype), kept)
-            grad_scores = torch._softmax_backward_data(grad_scores, probabilities, -1, probabilities.dtype).to(q.dtype)
-            _add(grad_k, block.keys, grad_scores.mT @ queries)
+            add_to_keys(grad_v, block, _times(probabilities, kept).to(v.dtype).mT @ upstream)
+            grad_scores = _times((upstream @ take_keys(v, block).mT).float(), kept)
+            grad_scores = torch._softmax_backward_data(grad_scores, probabilities, -1, torch.float32).to(q.dtype)
+            add_to_keys(grad_k, block, grad_scores.mT @ queries)
             grad_q[block.queries] = (grad_scores @ keys).view(kv_heads, len(block.bias), -1).transpose(0, 1)
         grad_q, grad_k = grad_q.mul_(size**-0.5), grad_k.mul_(size**-0.5)
         return grad_q.view(tokens, -1, size), grad_k.transpose(0, 1), grad_v.transpose(0, 1), None, None

@@ -27,7 +27,7 @@ class Kernels:
     rope: RowWise = "reference"
     head: RowWise = "reference"
     nf4: Literal["reference", "triton"] = "reference"
-    attention: Literal["reference", "flash", "efficient", "flex"] = "reference"
+    attention: Literal["reference", "flash", "efficient", "flex", "shifted"] = "reference"
     convolution: Literal["reference", "triton"] = "reference"
     gated_norm: RowWise = "reference"
     recurrence: Literal["reference", "fla", "fla_kda"] = "reference"
@@ -77,7 +77,9 @@ class Backend:
     @property
     def multiple(self) -> int:
         """Token counts are rounded up to this. Only fp32 products on a CPU cost nothing for a new shape."""
-        return 1 if self.device.type == "cpu" and self.compute == torch.float32 else 128
+        if self.device.type == "cpu":
+            return 1 if self.compute == torch.float32 else 32
+        return 128
 
     @property
     def streams_head(self) -> bool:

@@ -73,8 +73,9 @@ def fast_forms(backend: Backend, shapes: Shapes, wanted: KernelChoice) -> dict[s
     if shapes.quantised:
         forms["nf4"] = triton
     if not shapes.attention_dropout:  # whose draws no check could compare
-        varlen = ["flash"] * (ampere and narrow) + ["efficient"] * on_gpu
-        forms["attention"] = varlen if shapes.frequencies else ["flex"] * ampere
+        bf16_cpu = (backend.device.type, backend.compute) == ("cpu", torch.bfloat16) and wanted != "reference"
+        unbiased = ["flash"] * (ampere and narrow) + ["efficient"] * on_gpu + ["shifted"] * bf16_cpu
+        forms["attention"] = unbiased if shapes.frequencies else ["flex"] * ampere
     if shapes.recurrence:
         forms |= {
             "convolution": triton,

@@ -1,0 +1,134 @@
+"""Tree attention for a CPU with bf16 hardware, with every product in bf16.
+
+A CPU's products round their results to bf16, and scores can be far larger than the differences between them. So each
+query gets two more columns, which hold minus a shift, and each key gets ones. The product then subtracts the shift
+from its fp32 sums, and rounds only what is left. A query's shift is its score for its own key or for the first of its
+sequence, whichever is larger; most heads attend to one of those. The exponentials are divided by their sum afterwards,
+on the far smaller output.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tunekit.batch import Batch
+from tunekit.ops.attention_blocks import Block, BlockAttention, add_to_keys, take_keys
+from tunekit.ops.backend import Backend
+from tunekit.ops.scoring import Scoring
+
+_LARGEST_SUM = 2.0**64  # of a query's exponentials; past that, its shift was too far from its largest score
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class _Masked(NamedTuple):
+    """A block, with its bias repeated for each head of a group. Adding that is faster than broadcasting."""
+
+    block: Block
+    queries_first: Tensor
+    keys_first: Tensor
+
+
+class ShiftedAttention:
+    def __init__(self, batch: Batch, backend: Backend) -> None:
+        self._reference = BlockAttention(batch.subtree_end, backend)
+        index = torch.arange(len(batch.tokens))
+        self._roots = torch.where(batch.positions == 0, index, 0).cummax(0).values.to(backend.place)
+        self._blocks: list[_Masked] = []  # made by the first layer, which tells the size of a group
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring | None = None) -> Tensor:
+        assert scoring is None
+        if not self._blocks:
+            for block in self._reference.blocks:
+                bias = block.bias.to(q.dtype).expand(-1, q.shape[1] // k.shape[1], -1).flatten(0, 1)
+                self._blocks.append(_Masked(block, bias, bias.T.contiguous()))
+        try:
+            output: Tensor = _Attention.apply(q, k, v, self._blocks, self._roots)
+        except _TooLarge:
+            return self._reference(q, k, v)
+        return output
+
+
+def _grouped(x: Tensor, kv_heads: int, size: int) -> Tensor:
+    """A view of [T, heads x size] as [kv_heads, T, group, size], so that one product serves a whole group."""
+    return x.reshape(len(x), kv_heads, -1, size).transpose(0, 1)
+
+
+def _with_ones(x: Tensor) -> Tensor:
+    """Keys or values as [kv_heads, T, size + 2]."""
+    return F.pad(x.transpose(0, 1), (0, 2), value=1).contiguous()
+
+
+def _with_minus(x: Tensor, shifts: Tensor) -> Tensor:
+    """Between them, the two new columns hold 16 bits of each fp32 shift."""
+    result = x.new_empty(*x.shape[:3], x.shape[3] + 2)
+    result[..., :-2], result[..., -2] = x, -shifts
+    result[..., -1] = -shifts - result[..., -2]
+    return result
+
+
+def _dots(x: Tensor, other: Tensor) -> Tensor:
+    """Of each head of x with its key, in fp32, as [kv_heads, T, group]."""
+    return torch.linalg.vecdot(x.unflatten(1, (other.shape[1], -1)), other.float()[:, :, None]).transpose(0, 1)
+
+
+def _rows(x: Tensor, block: Block) -> Tensor:
+    return x[:, block.queries].flatten(1, 2)
+
+
+def _exponents(a: Tensor, b: Tensor) -> Tensor:
+    """Shifted scores in base 2, since exp2 is the fastest exponential."""
+    scale = math.log2(math.e) * (a.shape[2] - 2) ** -0.5
+    return a.new_empty(len(a), a.shape[1], b.shape[1]).baddbmm_(a, b.mT, beta=0, alpha=scale)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: list[_Masked], roots: Tensor) -> Tensor:
+        tokens, kv_heads, size = k.shape
+        grouped = _grouped(q, kv_heads, size)
+        wide = q.float()
+        shifts = torch.maximum(_dots(wide, k), _dots(wide, k[roots]))
+        queries, keys, values = _with_minus(grouped, shifts), _with_ones(k), v.transpose(0, 1).contiguous()
+        mixed, parts = [], []
+        for block, bias, _ in blocks:
+            odds = _exponents(_rows(queries, block), take_keys(keys, block))
+            odds[..., block.open_keys :].add_(bias)
+            mixed.append(odds.exp2_() @ take_keys(values, block))
+            parts.append(odds.sum(2))
+        sums = torch.cat(parts, 1).view(*shifts.shape, 1)
+        if not q.is_meta and float(sums.max()) > _LARGEST_SUM:
+            raise _TooLarge
+        output = q.new_empty(tokens, q.shape[1] * size)
+        torch.div(torch.cat(mixed, 1).view(grouped.shape), sums, out=_grouped(output, kv_heads, size))
+        ctx.save_for_backward(q, k, v, output, shifts, sums)
+        ctx.blocks = blocks
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        q, k, v, output, shifts, sums = ctx.saved_tensors
+        _, kv_heads, size = k.shape
+        grouped, output, grad = (_grouped(each, kv_heads, size) for each in (q, output, grad))
+        # A score's gradient is its odds times `grad . (value - output)`, over their sum.
+        grad = torch.div(grad, sums, out=grad.new_empty(grad.shape))
+        upstream = _with_minus(grad, grad.float().mul_(output).sum(3))
+        queries, keys, values = _with_minus(grouped, shifts), _with_ones(k), _with_ones(v)
+        grouped, plain_keys, parts = grouped.contiguous(), k.transpose(0, 1).contiguous(), []
+        grad_k, grad_v = (torch.zeros_like(plain_keys, dtype=torch.float32) for _ in range(2))
+        for block, _, bias in ctx.blocks:
+            # Keys first, so that two of the three products need no transposing.
+            odds = _exponents(take_keys(keys, block), _rows(queries, block))
+            odds[:, block.open_keys :].add_(bias)
+            add_to_keys(grad_v, block, odds.exp2_() @ _rows(grad, block))
+            grad_scores = odds.mul_(take_keys(values, block) @ _rows(upstream, block).mT)
+            add_to_keys(grad_k, block, grad_scores @ _rows(grouped, block))
+            parts.append(grad_scores.mT @ take_keys(plain_keys, block))
+        grad_q = q.new_empty(q.shape)
+        torch.mul(torch.cat(parts, 1).view(grad.shape), size**-0.5, out=_grouped(grad_q, kv_heads, size))
+        return grad_q, grad_k.mul_(size**-0.5).transpose(0, 1), grad_v.transpose(0, 1), None, None
