@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PIP = -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test
+.PHONY: demo gpu test
 
 demo: .venv-demo/installed
 	.venv-demo/bin/tunekit run lora_single_device --config smollm2_135m_lora
@@ -12,6 +12,12 @@ test: .venv-test/installed .venv-llama .venv-ollama
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
 	PATH="$$PATH:$(CURDIR)/.venv-llama/bin:$(CURDIR)/.venv-ollama/bin" OMP_NUM_THREADS=1 .venv-test/bin/pytest -n 2
+
+# Each call works for eight minutes and goes on where the last one stopped; ARGS=--help says more.
+# `make gpu PYTHON=python` installs nothing, and runs in that Python's environment.
+GPU_VENV = $(if $(filter file,$(origin PYTHON)),.venv-test)
+gpu: $(GPU_VENV:%=%/installed)
+	$(if $(GPU_VENV),$(GPU_VENV)/bin/python,$(PYTHON)) benchmarks/gpu.py $(if $(RESULTS),--results "$(RESULTS)") $(ARGS)
 
 # The GGUF tests run llama.cpp and Ollama, and are skipped where those are missing.
 # Each has its own environment: Ollama crashes beside llama.cpp's ggml libraries.

@@ -44,6 +44,10 @@ class Job:
             for row in rows
         ]
 
+    def tokens_by_step(self) -> list[int]:
+        lengths, size = [len(tokens) for tokens, _ in self.examples()], self.sequences_per_step
+        return [sum(lengths[start : start + size]) for start in range(0, len(lengths), size)]
+
 
 class StepLog:
     """Writes a peer's steps in the form of tunekit's metrics.jsonl."""
@@ -52,10 +56,10 @@ class StepLog:
         self.job = job
         self.last = time.perf_counter()
 
-    def record(self, step: int, loss: float) -> None:
+    def record(self, step: int, loss: float, **more: float) -> None:
         import torch  # not at the top: the process that starts the runs must stay small
 
-        line = {"step": step, "loss": loss}
+        line = {"step": step, "loss": loss, **more}
         if self.job.device == "cuda":
             torch.cuda.synchronize()
             line["peak_memory_bytes"] = torch.cuda.max_memory_allocated()

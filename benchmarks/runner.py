@@ -69,8 +69,7 @@ class Runner:
         peak_rss = execute(self.command(trainer, job), output.with_name(f"{trainer}.log"))
         steps = [line for line in read_lines(output / "metrics.jsonl") if "loss" in line]
 
-        lengths, size = [len(tokens) for tokens, _ in job.examples()], job.sequences_per_step
-        tokens = [sum(lengths[start : start + size]) for start in range(0, len(lengths), size)]
+        tokens = job.tokens_by_step()
         if len(steps) != job.steps or any(step.get("tokens", n) != n for step, n in zip(steps, tokens, strict=True)):
             raise BenchmarkError(
                 f"{trainer}'s steps in {output} are not those of {job.dump}, so nothing can be compared. "
