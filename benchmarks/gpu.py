@@ -47,7 +47,7 @@ from runner import BenchmarkError
 from workloads import TOKEN_WORKLOADS
 
 SCRIPTS = ROOT / "benchmarks"
-FIRST_COMMANDS: list[str] = []  # of tunekit, run with --device before anything else
+FIRST_COMMANDS: list[str] = ["doctor"]  # of tunekit, run with --device before anything else
 # The most telling first. The smallest model has a target of its own, and shows a fault soonest.
 ORDER = [(model, method) for method in ("LoRA", "QLoRA") for model in ("Qwen3-0.6B", "Qwen3-8B", "Qwen2.5-3B")]
 STEPS, UNTIMED_STEPS = 5, 1

@@ -3,8 +3,12 @@ import sys
 from functools import cache
 
 import pytest
-import tiny
 import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported, which transformers may do
+
+import tiny
 import transformers
 from helpers import train
 

@@ -20,6 +20,7 @@ from tunekit.models import lora_decoder
 from tunekit.modules.head import target_log_probs
 from tunekit.modules.mixing import tree_mixing
 from tunekit.parallel import Engine
+from tunekit.parallel.kernels import with_kernels
 
 EVERY_LAYER = {"lora_attn_modules": ["q_proj", "k_proj", "v_proj", "output_proj"], "apply_lora_to_mlp": True}
 
@@ -42,13 +43,24 @@ def random_tree(seed):
     return [Example(sequences[:2]), *(Example([each]) for each in sequences[2:])]
 
 
-def loaded_engine(folder, *, plan=None, device="cpu", dtype="fp32", backend=None, compile=False, **lora):
+def loaded_engine(
+    folder,
+    *,
+    plan=None,
+    device="cpu",
+    dtype="fp32",
+    backend=None,
+    compile=False,
+    enable_activation_offloading=False,
+    **lora,
+):
     """An engine whose adapter is non-zero. `backend` overrides fields of the one chosen for the device."""
-    model = lora_decoder(folder, **EVERY_LAYER | lora)
-    engine = Engine(model, plan or Plan(), device=device, dtype=dtype, compile=compile)
+    options = {"compile": compile, "enable_activation_offloading": enable_activation_offloading}
+    engine = Engine(lora_decoder(folder, **EVERY_LAYER | lora), plan or Plan(), device=device, dtype=dtype, **options)
     engine.choose_plan(Loader(random_examples([300]), 1))
     engine.load(HFCheckpointer(folder), seed=0)
-    engine.backend = replace(engine.backend, **backend or {})
+    if backend:  # other products may bring other kernels
+        engine.backend = with_kernels(replace(engine.backend, **backend), engine.model, engine.plan.kernels)
     generator = torch.Generator().manual_seed(1)
     for layer in adapters(engine.model).values():
         layer.lora_B.data.copy_(torch.randn(layer.lora_B.shape, generator=generator) * 0.02)
@@ -123,3 +135,13 @@ def gap(got, expected):
         assert got.keys() == expected.keys()
         return max(gap(got[key], expected[key]) for key in expected)
     return float((got.detach() - expected.detach()).norm() / expected.detach().norm())
+
+
+def assert_same(tuned, plain, inputs, tolerance=1e-5):
+    """Two results, and their gradients. Each may be a list."""
+    tuned, plain = ([each] if isinstance(each, torch.Tensor) else list(each) for each in (tuned, plain))
+    upstream = [torch.randn(each.shape).to(each) for each in tuned]
+    got = [*tuned, *torch.autograd.grad(tuned, inputs, upstream)]
+    true = [*plain, *torch.autograd.grad(plain, inputs, [a.to(b) for a, b in zip(upstream, plain, strict=True)])]
+    for number, (one, other) in enumerate(zip(got, true, strict=True)):
+        assert gap(one.cpu().double(), other.cpu().double()) < tolerance, number

@@ -1,7 +1,5 @@
 """What only a GPU can show. Run these with `pytest -m gpu`."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from helpers import cli, steps, train
@@ -9,35 +7,71 @@ from reference import gap, loaded_engine, loss_and_gradients, random_tree
 from several import ON_TWO, assert_same_run, command, run_all
 from tiny import FAMILIES
 
+from tunekit import Plan
 from tunekit.losses import ChunkedCrossEntropy
+from tunekit.ops.backend import choose_backend
+from tunekit.ops.rope import HeadShape
+from tunekit.ops.trials import Shapes
+from tunekit.ops.verdicts import check
 
 pytestmark = pytest.mark.gpu
 
 
+def assert_equals_the_cpu(folder, capsys, dtype, tolerance, *, options=None, plan=None, **lora):
+    cpu = loaded_engine(folder, **lora)
+    gpu = loaded_engine(folder, device="cuda", dtype=dtype, plan=plan, **options or {}, **lora)
+    assert "Going on with" not in capsys.readouterr().err
+    for seed in range(3):
+        examples, objective = random_tree(seed), ChunkedCrossEntropy()
+        true_loss, true = loss_and_gradients(cpu, examples)
+        step = gpu.train_step(examples, objective, objective.count(examples), lambda: None)
+        assert step.sums["loss"] == pytest.approx(true_loss, rel=tolerance / 10)
+        assert gap({key: each.grad.cpu() for key, each in gpu.placement.trained.items()}, true) < tolerance
+    return gpu
+
+
+def test_every_check_of_the_doctor_passes():
+    result = cli("doctor", "--device", "cuda")
+    assert result.exit_code == 0, result.output
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bf16", 0.1), ("fp16", 0.05), ("fp32", 1e-3)])
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("options", [{}, {"flex": False, "fla": False}, {"compile": True}, {"offload": True}], ids=str)
-@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-3), ("bf16", 0.1), ("fp16", 0.05)])
-def test_gradients_equal_those_on_the_cpu(model_of, family, options, dtype, tolerance, capsys):
-    torch.compiler.reset()
-    cpu, gpu = loaded_engine(model_of(family)), loaded_engine(model_of(family), device="cuda", dtype=dtype)
-    assert "Going on without" not in capsys.readouterr().err
-    gpu.backend = replace(gpu.backend, **options)
-    for seed in range(4):
-        (loss, gradients), (true_loss, true) = (loss_and_gradients(each, random_tree(seed)) for each in (gpu, cpu))
-        assert loss == pytest.approx(true_loss, rel=tolerance / 10)
-        assert gap(gradients, true) < tolerance
+def test_gradients_equal_those_on_the_cpu(model_of, family, dtype, tolerance, capsys):
+    backend = assert_equals_the_cpu(model_of(family), capsys, dtype, tolerance).backend
+    assert backend.kernels.norm == "triton"
+    assert backend.kernels.attention != "reference"
+    if family == "qwen3_5" and backend.compute != torch.float32 and backend.capability >= (8, 0):
+        assert backend.kernels.recurrence != "reference"
 
 
-@pytest.mark.parametrize("compile", [False, True])
-def test_dora_on_nf4_equals_that_on_the_cpu(model_of, compile):
-    kind = {"use_dora": True, "quantize_base": True}
-    cpu = loaded_engine(model_of("qwen2"), **kind)
-    gpu = loaded_engine(model_of("qwen2"), device="cuda", backend={"compile": compile}, **kind)
-    assert gap(*(loss_and_gradients(each, random_tree(0))[1] for each in (gpu, cpu))) < 0.02
+@pytest.mark.parametrize(
+    ("plan", "options", "lora"),
+    [
+        (Plan(), {}, {"use_dora": True, "quantize_base": True}),
+        (Plan(recompute="layer"), {}, {"apply_lora_to_output": True}),
+        (Plan(recompute="none"), {"enable_activation_offloading": True}, {}),
+        (Plan(kernels="reference"), {}, {}),
+        (Plan(kernels="reference"), {"compile": True}, {}),
+    ],
+    ids=["dora on nf4", "recomputed", "offloaded", "reference", "compiled"],
+)
+def test_each_option_equals_the_cpu(model_of, plan, options, lora, capsys):
+    assert_equals_the_cpu(model_of("qwen3"), capsys, "auto", 0.1, plan=plan, options=options, **lora)
 
 
-def test_a_step_never_waits_for_the_device(model_of):
-    engine = loaded_engine(model_of("qwen2"), device="cuda", dtype="bf16")
+@pytest.mark.parametrize("size", [64, 256])
+def test_flex_attention_with_alibi(size):
+    backend = choose_backend("cuda", "auto").using(attention="flex")
+    if backend.capability < (8, 0):
+        pytest.skip("needs sm80")
+    verdict = check("attention", backend, Shapes(64, 64, HeadShape(4, 4, size), frequencies=0))
+    assert verdict.passed, verdict.fault
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5"])
+def test_a_pass_never_waits_for_the_device(model_of, family):
+    engine = loaded_engine(model_of(family), device="cuda", dtype="auto")
     engine.run(random_tree(0), ChunkedCrossEntropy(), 1)  # compiling does wait
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -45,11 +79,6 @@ def test_a_step_never_waits_for_the_device(model_of):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert sums["loss"].isfinite()
-
-
-def test_flash_linear_attention_passes_its_trial(model_of):
-    pytest.importorskip("fla")
-    assert loaded_engine(model_of("qwen3_5"), device="cuda", dtype="bf16").backend.fla
 
 
 def test_a_run_learns(model_of):

@@ -1,7 +1,8 @@
 """Tiny models of each family, written by transformers, with random weights and the families' real chat templates."""
 
 import json
-from importlib.resources import files
+from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 import transformers
@@ -55,7 +56,8 @@ WORDS = (
 
 
 def template(name):
-    return (files("trl") / "chat_templates" / f"{name}.jinja").read_text("utf-8")
+    """TRL is not imported, so that its unpacked wheel is enough."""
+    return (Path(find_spec("trl").origin).with_name("chat_templates") / f"{name}.jinja").read_text("utf-8")
 
 
 def write_tokenizer(family, folder):

@@ -17,7 +17,7 @@ from tunekit.ops.launch import count_of, launch
 
 # Takes the output's gradient and whether the taps are trained. Returns the gradients of x and of the taps.
 Backward = Callable[[Tensor, bool], tuple[Tensor, Tensor | None]]
-_TILE = {"ROWS": 16, "BLOCK": 64}
+_TILE = {"ROWS": 16, "BLOCK": 128}
 
 
 def convolve(x: Tensor, taps: Tensor, backend: Backend) -> Tensor:

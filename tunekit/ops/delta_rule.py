@@ -140,7 +140,9 @@ class _Advance(torch.autograd.Function):
         # and the last state the latest read. Summed so, no large terms cancel where a state is forgotten at once.
         grad_qk, grad_written = upstream @ chunk.state.mT, grad_pairs.mT @ chunk.qk
         grad_state = chunk.qk.mT @ upstream
-        of_pairs = torch.cat([torch.linalg.vecdot(grad_qk, chunk.qk)[..., None], (grad_pairs * chunk.pairs)[..., :-1]], 2)
+        of_pairs = torch.cat(
+            [torch.linalg.vecdot(grad_qk, chunk.qk)[..., None], (grad_pairs * chunk.pairs)[..., :-1]], 2
+        )
         grad_g = of_pairs.unflatten(1, (2, tokens)).sum(1).cumsum_(2).tril_().sum(1)
         if grad_last is not None:
             grad_kept = updates.mul_(chunk.to_end) @ grad_last.mT

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tunekit.ops.backend import Backend
 from tunekit.ops.formats import Weight
-from tunekit.ops.launch import count_of, launch, tile
+from tunekit.ops.launch import launch, tile
 from tunekit.ops.product import add_product, blocks
 
 _CPU_TILE = 1 << 20  # logits, which then fit the cache
@@ -140,8 +140,9 @@ def _gradient(logits: Tensor, columns: Tensor, slopes: _Slopes, coldness: float)
 
 def _launch_tile(name: str, logits: Tensor, *arguments: Tensor | float | None) -> None:
     """The kernels overwrite the logits."""
-    constants = tile(logits.shape[1])
-    launch(name, count_of(len(logits), constants["ROWS"]), logits, logits, *arguments, *logits.shape, **constants)
+    rows, width = logits.shape
+    shape = tile(width, 1)
+    launch(name, rows, logits, logits, *arguments, width, BLOCK=shape["BLOCK"], num_warps=shape["num_warps"])
 
 
 def _launch_add_tile(logits: Tensor, columns: Tensor, sums: _Sums, coldness: float) -> tuple[Tensor, Tensor]:

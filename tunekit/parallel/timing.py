@@ -13,7 +13,13 @@ from tunekit.plan import Recompute
 
 LAUNCH_SECONDS = 20e-6  # of Python and dispatch, for each launch
 _HOST_LINK = 20e9  # bytes a second between a GPU and the host
-_ATTENTION_SHARE = {"flash": 0.5, "flex": 0.4, "efficient": 0.3, "shifted": 0.6, "reference": 0.4}  # of the product rate
+_ATTENTION_SHARE = {
+    "flash": 0.5,
+    "flex": 0.4,
+    "efficient": 0.3,
+    "shifted": 0.6,
+    "reference": 0.4,
+}  # of the product rate
 _CPU_SHARE = 0.9  # of the best product rate, which a model's own shapes reach
 _OPTIMIZER_BYTES = 40  # moved for each trained value: its gradient's norm, and AdamW's update
 
@@ -68,7 +74,10 @@ def _pass_seconds(passes: Passes, batch: Batch, backend: Backend, layout: Layout
         float(batch.positions.sum()),
         spec.layers - len(spec.recurrence.layers if spec.recurrence else ()),
     )
-    if backend.kernels.attention in ("reference", "shifted"):  # whose work on rows of the traced length is counted already
+    if backend.kernels.attention in (
+        "reference",
+        "shifted",
+    ):  # whose work on rows of the traced length is counted already
         pairs = max(0.0, pairs - tokens * ROW / 2)
     products = 2 + trains * (5 + 2 * (recompute != "none"))
     flops = 2 * products * pairs * attending * spec.heads * spec.head_size

@@ -1,12 +1,12 @@
-"""The softmax of one tile of the head's logits. `tunekit.ops.head` says what the sums and the slopes are."""
+"""The softmax of one tile of the head's logits. A program takes a row. `tunekit.ops.head` explains the sums."""
 
 import triton
 import triton.language as tl
 
-from tunekit.ops.triton_kernels.common import load, row_numbers, row_sum
+from tunekit.ops.triton_kernels.common import load
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit
 def add_tile(
     logits: tl.tensor,
     output: tl.tensor,
@@ -17,31 +17,28 @@ def add_tile(
     moments: tl.tensor,
     shrinks: tl.tensor,
     coldness: tl.tensor,
-    count: tl.tensor,
     width: tl.tensor,
-    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    rows, columns = row_numbers(tl.program_id(0), ROWS), tl.arange(0, BLOCK)[None, :]
-    at, present = rows * width + columns, rows < count
-    mask = present & (columns < width)
-    counts = mask & (columns != tl.load(target_columns + rows, present).to(tl.int32))
-    logit, earlier = load(logits + at, mask) * coldness, load(peaks + rows, present)
-    peak = tl.maximum(earlier, tl.max(tl.where(counts, logit, earlier), 1, keep_dims=True))
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    at, mask = row * width + columns, columns < width
+    counts = mask & (columns != tl.load(target_columns + row).to(tl.int32))
+    logit, earlier = load(logits + at, mask) * coldness, tl.load(peaks + row)
+    peak = tl.maximum(earlier, tl.max(tl.where(counts, logit, earlier)))
     odds, shrink = tl.exp(tl.where(counts, logit - peak, -float("inf"))), tl.exp(earlier - peak)
-    total = load(totals + rows, present) * shrink + row_sum(odds)
+    total = tl.load(totals + row) * shrink + tl.sum(odds)
     if moments is not None:
-        moment = load(moments + rows, present) * shrink + row_sum(odds * (logit - load(owns + rows, present)))
+        moment = tl.load(moments + row) * shrink + tl.sum(odds * (logit - tl.load(owns + row)))
     tl.debug_barrier()  # every thread has read the sums before one writes them
     tl.store(output + at, odds, mask)
-    tl.store(peaks + rows, peak, present)
-    tl.store(totals + rows, total, present)
-    tl.store(shrinks + rows, shrink, present)
+    tl.store(peaks + row, peak)
+    tl.store(totals + row, total)
+    tl.store(shrinks + row, shrink)
     if moments is not None:
-        tl.store(moments + rows, moment, present)
+        tl.store(moments + row, moment)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit
 def gradient(
     logits: tl.tensor,
     output: tl.tensor,
@@ -51,17 +48,13 @@ def gradient(
     tilted: tl.tensor,
     at_target: tl.tensor,
     coldness: tl.tensor,
-    count: tl.tensor,
     width: tl.tensor,
-    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    rows, columns = row_numbers(tl.program_id(0), ROWS), tl.arange(0, BLOCK)[None, :]
-    at, present = rows * width + columns, rows < count
-    mask = present & (columns < width)
-    log_p = tl.where(mask, load(logits + at, mask) * coldness - load(log_totals + rows, present), 0.0)
-    factor = load(plain + rows, present)
-    if tilted is not None:
-        factor += load(tilted + rows, present) * log_p
-    is_target = columns == tl.load(target_columns + rows, present).to(tl.int32)
-    tl.store(output + at, tl.where(is_target, load(at_target + rows, present), tl.exp(log_p) * factor), mask)
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    at, mask = row * width + columns, columns < width
+    log_p = tl.where(mask, load(logits + at, mask) * coldness - tl.load(log_totals + row), 0.0)
+    grad = tl.exp(log_p)
+    grad *= tl.load(plain + row) if tilted is None else tl.load(plain + row) + tl.load(tilted + row) * log_p
+    is_target = columns == tl.load(target_columns + row).to(tl.int32)
+    tl.store(output + at, tl.where(is_target, tl.load(at_target + row), grad), mask)
