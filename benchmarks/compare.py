@@ -14,11 +14,12 @@ Method
   Tokens/s      All real input tokens, prompts included and padding not, over the wall time of the timed steps.
   Peak memory   On a CPU, the peak RSS of the whole process. On CUDA, the peak that torch allocated.
   First loss    Taken before any update, so the trainers must agree on it.
-  Product rate  The plain computation's FLOP/s, as a share of the best square matrix product measured here. It counts
-                4 FLOPs a token for each weight of the linear layers and the head (forward and input gradient; frozen
-                weights need none of their own), and 6 x layers x heads x head size x length^2 a sequence for causal
-                attention, and nothing for a recurrence. Skipped work still counts, so sharing prefixes can take the
-                share past 100%.
+  Needed FLOP/s What the step needs, whoever computes it: shared prefixes once, the head on targets, and nothing twice.
+                That is 4 FLOPs a token for each weight (forward and input gradient; frozen weights need none of their
+                own), 6 x layers x heads x head size x length^2 a sequence for causal attention, and nothing for
+                adapters or a recurrence.
+  Product rate  The best square matrix product that `tunekit doctor` measures. The needed FLOP/s as a share of that is
+                the figure that carries between machines.
 """
 
 import argparse
@@ -34,7 +35,7 @@ from typing import Any
 
 from job import Job, read_lines
 from report import LABELS, chart, summarise, table
-from runner import HERE, BenchmarkError, Runner, execute
+from runner import BenchmarkError, Runner, execute
 from tuning import best_settings
 from workloads import write_workloads
 
@@ -100,7 +101,7 @@ def model_folder(model: str) -> str:
 
 def describe_machine(device: str, work: Path) -> dict[str, Any]:
     log = work / "machine.log"
-    execute([sys.executable, str(HERE / "machine.py"), device], log)
+    execute([sys.executable, "-m", "tunekit", "doctor", "--json", "--device", device], log)
     machine = json.loads(log.read_text().splitlines()[-1])
     machine["versions"] = {name: version(name) for name in ("torch", "transformers", "peft", "trl") if find_spec(name)}
     rates = ", ".join(f"{rate / 1e9:,.1f} in {dtype}" for dtype, rate in machine["flops_per_second"].items())
@@ -136,6 +137,7 @@ def compare(job: Job, args: argparse.Namespace, runner: Runner, machine: dict[st
             rounds[name].append(runner.measure(name, jobs[name]))
             print(f"  round {number + 1}, {LABELS[name]}: {rounds[name][-1]['tokens_per_second']:,.0f} tokens/s")
     summary = summarise(job, rounds, max(machine["flops_per_second"].values()))
+    summary["estimated_seconds"] = runner.estimate(jobs["tunekit"])
     return summary | {"settings": {"tunekit": args.overrides} | {peer: jobs[peer].settings for peer in args.peers}}
 
 

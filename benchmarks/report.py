@@ -2,38 +2,46 @@
 
 import json
 from html import escape
+from itertools import pairwise, takewhile
 from pathlib import Path
-from statistics import mean, median
+from statistics import median
 from typing import Any
 
-from job import Job
+from job import IGNORE, Job
 
 LABELS = {"tunekit": "tunekit", "trl": "TRL + PEFT", "peft": "transformers + PEFT", "torchtune": "torchtune"}
 
 
 def flops_per_token(job: Job) -> float:
-    """The plain computation's FLOPs, over the timed steps; compare.py says how they are counted."""
+    """The needed FLOPs of the timed steps, over their input tokens; compare.py says how they are counted."""
     hf = json.loads(Path(job.model, "config.json").read_text())
     hf = hf.get("text_config", hf)
     width, layers, heads = hf["hidden_size"], hf["num_hidden_layers"], hf["num_attention_heads"]
     head_dim = hf.get("head_dim") or width // heads
     attention = head_dim * ((2 + hf.get("attn_output_gate", 0)) * heads + 2 * hf.get("num_key_value_heads", heads))
-    weights = layers * 3 * hf["intermediate_size"] + hf["vocab_size"]
+    weights = layers * 3 * hf["intermediate_size"]
     if recurrent := hf.get("layer_types", []).count("linear_attention"):
         keys, values = (hf[f"linear_num_{each}_heads"] * hf[f"linear_{each}_head_dim"] for each in ("key", "value"))
         weights, layers = weights + recurrent * (2 * keys + 3 * values), layers - recurrent
     weights = width * (weights + layers * attention)
-    lengths = [len(tokens) for tokens, _ in job.examples()][job.untimed_steps * job.sequences_per_step :]
-    flops = mean(
-        (4 + 2 * job.dpo) * weights * n + (6 + 2 * job.dpo) * layers * heads * head_dim * n**2 for n in lengths
-    )
-    return flops / mean(lengths)
+    size = job.sequences_per_step
+    rows, flops = job.examples()[job.untimed_steps * size :], 0
+    for start in range(0, len(rows), size):
+        for before, tokens in pairwise([[], *sorted(tokens for tokens, _ in rows[start : start + size])]):
+            same = takewhile(lambda pair: pair[0] == pair[1], zip(before, tokens, strict=False))
+            shared, length = len(list(same)), len(tokens)
+            flops += (4 + 2 * job.dpo) * weights * (length - shared)
+            flops += (6 + 2 * job.dpo) * layers * heads * head_dim * (length**2 - shared**2)
+    targets = sum(label != IGNORE for _, labels in rows for label in labels)
+    flops += (4 + 2 * job.dpo) * width * hf["vocab_size"] * targets
+    return flops / sum(len(tokens) for tokens, _ in rows)
 
 
 def summarise(job: Job, rounds: dict[str, list[dict[str, float]]], product_rate: float) -> dict[str, Any]:
     medians = {name: {key: median(run[key] for run in runs) for key in runs[0]} for name, runs in rounds.items()}
     for values in medians.values():
-        values["share_of_product_rate"] = values["tokens_per_second"] * flops_per_token(job) / product_rate
+        values["needed_flops_per_second"] = values["tokens_per_second"] * flops_per_token(job)
+        values["share_of_product_rate"] = values["needed_flops_per_second"] / product_rate
     ours, peers = medians["tunekit"], [values for name, values in medians.items() if name != "tunekit"]
     return {
         "name": Path(job.data).stem,
@@ -48,15 +56,21 @@ def summarise(job: Job, rounds: dict[str, list[dict[str, float]]], product_rate:
 
 
 def table(workload: dict[str, Any]) -> str:
-    lines = [f"{workload['name']:<22}{'tokens/s':>10}{'peak GB':>9}{'first loss':>12}{'of product rate':>17}"]
+    titles = f"{'tokens/s':>10}{'peak GB':>9}{'first loss':>12}{'needed GFLOP/s':>16}{'of product rate':>17}"
+    lines = [f"{workload['name']:<22}{titles}"]
     for name, values in workload["medians"].items():
         lines.append(
             f"  {LABELS[name]:<20}{values['tokens_per_second']:>10,.0f}{values['peak_memory_bytes'] / 1e9:>9.2f}"
-            f"{values['first_loss']:>12.4f}{values['share_of_product_rate']:>17.0%}"
+            f"{values['first_loss']:>12.4f}{values['needed_flops_per_second'] / 1e9:>16,.0f}"
+            f"{values['share_of_product_rate']:>17.0%}"
         )
     lines.append(
         f"  tunekit: {workload['speed_ratio']:.2f}x the faster peer's speed, "
         f"{workload['memory_ratio']:.2f}x the leaner peer's memory"
+    )
+    seconds, estimate = workload["medians"]["tunekit"]["seconds"], workload["estimated_seconds"]
+    lines.append(
+        f"  its steps took {seconds:.1f} s; `tunekit check` estimated {estimate:.1f} s ({estimate / seconds - 1:+.0%})"
     )
     losses = [values["first_loss"] for values in workload["medians"].values()]
     if not all(abs(loss - losses[0]) <= 0.02 * losses[0] for loss in losses):  # more than bf16 explains, or NaN

@@ -63,6 +63,14 @@ class Runner:
             return [str(self.torchtune_python), str(HERE / "peer_torchtune.py"), str(job_file)]
         return [sys.executable, str(HERE / "peer_transformers.py"), trainer, str(job_file)]
 
+    def estimate(self, job: Job) -> float:
+        """The seconds that `tunekit check` expects of the job's steps."""
+        log, size = Path(job.dump).with_name("estimate.log"), f"global_batch_size={job.examples_per_step}"
+        execute(
+            [*self.tunekit("check", job.model, job.data, job.device, size, f"max_steps={job.steps}"), "--json"], log
+        )
+        return json.loads(log.read_text().splitlines()[-1])["training_seconds"]
+
     def measure(self, trainer: str, job: Job) -> dict[str, float]:
         output = Path(job.output)
         shutil.rmtree(output, ignore_errors=True)  # the last round's
@@ -79,5 +87,6 @@ class Runner:
         return {
             "tokens_per_second": sum(tokens[timed]) / sum(step["seconds"] for step in steps[timed]),
             "peak_memory_bytes": peak_rss if job.device == "cpu" else max(step["peak_memory_bytes"] for step in steps),
+            "seconds": sum(step["seconds"] for step in steps),
             "first_loss": steps[0]["loss"],
         }

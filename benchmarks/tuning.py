@@ -15,7 +15,7 @@ Settings = dict[str, Any]
 
 def candidates(peer: str, job: Job, rates: dict[str, float]) -> tuple[Settings, list[Settings]]:
     """Settings to start from, and changes to try on top of the best so far."""
-    cuda, bf16 = job.device == "cuda", rates["bf16"] > rates["fp32"] / 2
+    cuda, bf16 = job.device == "cuda", rates.get("bf16", 0) > rates["fp32"] / 2
     start: Settings = {"dtype": "bf16" if bf16 else "fp32", "batch_size": 1, "padding_free": False, "compile": False}
     changes: list[Settings] = []
     if peer != "torchtune":  # which has one attention, and no autocast
