@@ -27,6 +27,8 @@ def flash(q, k, v, query_bounds, key_bounds, most_queries, most_keys, dropout, c
 
 def efficient(q, k, v, bias, query_bounds, key_bounds, most_queries, most_keys, dropout, mask_type, log_sum_exp):
     assert (bias, dropout, len(q), q.shape[2]) == (None, 0, 1, k.shape[2])
+    assert most_queries <= q.shape[1]
+    assert most_keys <= k.shape[1]
     assert log_sum_exp or not q.requires_grad
     lengths = query_bounds, key_bounds, most_queries, most_keys
     return [varlen(q[0], k[0], v[0], *lengths, from_lower_right={1: False, 2: True}[mask_type])[None]]

@@ -87,7 +87,7 @@ def _signature(name, function):
 def _member(name, owner, member):
     """A function's members are those of what it returns. One that is gone gives no line."""
     kind = owner if isinstance(owner, type) else typing.get_type_hints(owner)["return"]
-    if inspect.isfunction(method := getattr(kind, member, None)):
+    if callable(method := getattr(kind, member, None)):
         yield from _signature(name, method)
     elif hasattr(kind, member) or member in (*inspect.get_annotations(kind), *kind.__init__.__code__.co_names):
         yield f"name {name}"

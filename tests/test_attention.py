@@ -8,7 +8,7 @@ import pytest
 import stand_ins
 import torch
 import torch.nn.functional as F
-from reference import assert_same, gap, loaded_engine, loss_and_gradients, random_tree
+from reference import assert_same, gap, loaded_engine, loss_and_gradients, random_examples, random_tree
 
 from tunekit import Example, TokenSequence
 from tunekit.batch import build_batch
@@ -76,6 +76,28 @@ def test_a_score_far_above_the_shift_does_not_overflow():
 
     batch = build_batch(trial_examples(), multiple=32)
     assert_attends(batch, BF16.using(attention="shifted"), 0.02, with_a_magnet)
+
+
+def test_heads_that_pick_keys_far_above_the_shift():
+    batch = build_batch(trial_examples(), multiple=32)
+    assert_attends(batch, BF16.using(attention="shifted"), 0.015, lambda q, k: (q * 8, k), size=64)
+    q, k, v = (torch.randn(len(batch.tokens), 2, 64).bfloat16() for _ in range(3))
+    q = q * 1024
+    exact = tree_attention(batch, CPU)(q.float(), k.float(), v.float(), None)
+    assert gap(tree_attention(batch, BF16.using(attention="shifted"))(q, k, v, None), exact) < 0.01
+
+
+def test_one_long_row_does_not_pad_many_short_ones_to_its_length(monkeypatch):
+    padded = []
+
+    def efficient(*arguments):
+        padded.append((len(arguments[4]) - 1) * arguments[6])
+        return stand_ins.efficient(*arguments)
+
+    monkeypatch.setattr(torch.ops.aten, "_efficient_attention_forward", efficient)
+    batch = build_batch(random_examples([1000, *[5] * 80]), share_prefixes=False, multiple=128)
+    assert_attends(batch, CPU.using(attention="efficient"), 1e-5)
+    assert max(padded) <= KEYS_IN_A_CALL
 
 
 @pytest.mark.parametrize("form", ["flash", "efficient"])

@@ -2,11 +2,11 @@
 
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from helpers import cli, job, read_lines, refused, train
 from reference import loaded_engine, random_examples
 from torch.profiler import ProfilerActivity, profile
@@ -17,6 +17,7 @@ from tunekit.cards import CARDS
 from tunekit.models import lora_decoder
 from tunekit.modules.mixing import tree_mixing
 from tunekit.ops.backend import choose_backend
+from tunekit.ops.saving import LeanSaving
 from tunekit.parallel.kernels import with_kernels
 from tunekit.parallel.layer_trace import trace_layers
 from tunekit.parallel.layouts import Layout
@@ -49,18 +50,25 @@ def test_a_traced_layer_keeps_what_a_real_one_allocates(model_of, family, kind, 
 
     def kept(rows):
         batch = build_batch(random_examples([128] * rows), share_prefixes=False)
-        batch = replace(batch, head_select=batch.tokens.new_tensor(range(len(batch.tokens))))
-        mixing = tree_mixing(batch, engine.backend)
-        engine.model(batch, mixing, None, engine.backend, recompute)  # the masks are made once
+        backend = engine.backend
+        context = engine.model.context(batch.positions, tree_mixing(batch, backend), backend, recompute)
+
+        def through_the_layers():
+            stream = torch.randn(len(batch.tokens), 64, requires_grad=True), None
+            with LeanSaving(backend):
+                for layer in engine.model.model.layers.values():
+                    stream = layer(stream[0].clone(), stream[1], context, None)
+            return stream
+
+        through_the_layers()  # the masks are made once
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as events:
-            output = engine.model(batch, mixing, None, engine.backend, recompute)
-        # Less the output, and what the last norm keeps.
-        return sum(each.self_cpu_memory_usage for each in events.events()) - output.nbytes - 4 * output.numel()
+            x, update = through_the_layers()
+        # Less the input and the outputs.
+        return sum(each.self_cpu_memory_usage for each in events.events()) - 2 * x.nbytes - update.nbytes
 
     traces = trace_layers(engine.model, engine.backend, recompute)
     traced = sum(each.layers * each.fit(lambda one: one.kept).per_token for each in traces)
-    # The rotary angles, which the layers share, take up to 128 bytes.
-    assert (kept(4) - kept(2)) / 256 == pytest.approx(traced, rel=0.05, abs=160)
+    assert (kept(4) - kept(2)) / 256 == pytest.approx(traced, rel=0.01)
 
 
 def on_card(folder, card, **options):
@@ -117,6 +125,13 @@ def test_the_time_follows_the_work(model_of):
     assert 1.1 * plain < again < 1.7 * plain
     absent = checked(model_of("qwen2"), "device=cuda:63")
     assert absent["training_seconds"] is None
+
+
+def test_a_resumed_run_keeps_its_dtype_under_auto(model_of):
+    train(model_of("qwen2"), "dtype=fp16")
+    resumed = train(model_of("qwen2"), "dtype=auto", "max_steps=3", "resume_from_checkpoint=true")
+    assert resumed.engine.backend.weights == torch.float16
+    assert recorded_settings(Path("out"))["dtype"] == "fp16"
 
 
 def test_a_run_records_the_dtype_that_auto_stood_for(model_of):

@@ -3,8 +3,8 @@
 A CPU's products round their results to bf16, and scores can be far larger than the differences between them. So each
 query gets two more columns, which hold minus a shift, and each key gets ones. The product then subtracts the shift
 from its fp32 sums, and rounds only what is left. A query's shift is its score for its own key or for the first of its
-sequence, whichever is larger; most heads attend to one of those. The exponentials are divided by their sum afterwards,
-on the far smaller output.
+sequence, whichever is larger; most heads attend to one of those. Where that is far off, the block is done again with
+its largest scores. The exponentials are divided by their sum afterwards, on the far smaller output.
 """
 
 import math
@@ -19,11 +19,9 @@ from tunekit.ops.attention_blocks import Block, BlockAttention, add_to_keys, tak
 from tunekit.ops.backend import Backend
 from tunekit.ops.scoring import Scoring
 
-_LARGEST_SUM = 2.0**64  # of a query's exponentials; past that, its shift was too far from its largest score
-
-
-class _TooLarge(Exception):
-    pass
+# Of a query's exponentials. Within this, bf16 holds their exponents about as exactly as it holds q and k.
+_SUMS = 2.0**-4, 2.0**14
+_TRIES = 4  # each gains eight bits of the shift
 
 
 class _Masked(NamedTuple):
@@ -36,7 +34,7 @@ class _Masked(NamedTuple):
 
 class ShiftedAttention:
     def __init__(self, batch: Batch, backend: Backend) -> None:
-        self._reference = BlockAttention(batch.subtree_end, backend)
+        self._unmasked = BlockAttention(batch.subtree_end, backend).blocks
         index = torch.arange(len(batch.tokens))
         self._roots = torch.where(batch.positions == 0, index, 0).cummax(0).values.to(backend.place)
         self._blocks: list[_Masked] = []  # made by the first layer, which tells the size of a group
@@ -44,13 +42,10 @@ class ShiftedAttention:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring | None = None) -> Tensor:
         assert scoring is None
         if not self._blocks:
-            for block in self._reference.blocks:
+            for block in self._unmasked:
                 bias = block.bias.to(q.dtype).expand(-1, q.shape[1] // k.shape[1], -1).flatten(0, 1)
                 self._blocks.append(_Masked(block, bias, bias.T.contiguous()))
-        try:
-            output: Tensor = _Attention.apply(q, k, v, self._blocks, self._roots)
-        except _TooLarge:
-            return self._reference(q, k, v)
+        output: Tensor = _Attention.apply(q, k, v, self._blocks, self._roots)
         return output
 
 
@@ -83,8 +78,15 @@ def _rows(x: Tensor, block: Block) -> Tensor:
 
 def _exponents(a: Tensor, b: Tensor) -> Tensor:
     """Shifted scores in base 2, since exp2 is the fastest exponential."""
-    scale = math.log2(math.e) * (a.shape[2] - 2) ** -0.5
-    return a.new_empty(len(a), a.shape[1], b.shape[1]).baddbmm_(a, b.mT, beta=0, alpha=scale)
+    return a.new_empty(len(a), a.shape[1], b.shape[1]).baddbmm_(a, b.mT, beta=0, alpha=_scale(a.shape[2] - 2))
+
+
+def _scale(size: int) -> float:
+    return math.log2(math.e) / math.sqrt(size)
+
+
+def _in_range(sums: Tensor) -> Tensor:
+    return (_SUMS[0] <= sums) & (sums <= _SUMS[1])
 
 
 class _Attention(torch.autograd.Function):
@@ -97,13 +99,20 @@ class _Attention(torch.autograd.Function):
         queries, keys, values = _with_minus(grouped, shifts), _with_ones(k), v.transpose(0, 1).contiguous()
         mixed, parts = [], []
         for block, bias, _ in blocks:
-            odds = _exponents(_rows(queries, block), take_keys(keys, block))
-            odds[..., block.open_keys :].add_(bias)
-            mixed.append(odds.exp2_() @ take_keys(values, block))
-            parts.append(odds.sum(2))
+            for tries_left in reversed(range(_TRIES)):
+                exponents = _exponents(_rows(queries, block), take_keys(keys, block))
+                exponents[..., block.open_keys :].add_(bias)
+                odds = exponents.exp2()
+                total = odds.sum(2)
+                settled = _in_range(total)
+                if q.is_meta or settled.all() or not tries_left:
+                    break
+                own = shifts[:, block.queries]  # the others stay, so that no row depends on its neighbours
+                own += exponents.amax(2).masked_fill_(settled, 0).float().view(own.shape) / _scale(size)
+                queries[:, block.queries] = _with_minus(grouped[:, block.queries], own)
+            mixed.append(odds @ take_keys(values, block))
+            parts.append(total)
         sums = torch.cat(parts, 1).view(*shifts.shape, 1)
-        if not q.is_meta and float(sums.max()) > _LARGEST_SUM:
-            raise _TooLarge
         output = q.new_empty(tokens, q.shape[1] * size)
         torch.div(torch.cat(mixed, 1).view(grouped.shape), sums, out=_grouped(output, kv_heads, size))
         ctx.save_for_backward(q, k, v, output, shifts, sums)

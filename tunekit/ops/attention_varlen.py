@@ -35,7 +35,7 @@ class VarlenAttention:
 
     def __init__(self, batch: Batch, backend: Backend) -> None:
         self._kernel = _flash if backend.kernels.attention == "flash" else _efficient
-        self._calls = _plan(batch, backend.place)
+        self._calls = _plan(batch, backend.place, pads=self._kernel is _efficient)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring | None = None) -> Tensor:
         """It has neither ALiBi nor dropout."""
@@ -48,7 +48,11 @@ class VarlenAttention:
 def _flash(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
     if call.keys is not None:
         k, v = (_not_kept(partial(take_rows, index=call.keys), each) for each in (k, v))
-    output = torch.ops.aten._flash_attention_forward(q, k, v, *call.lengths, 0.0, True, False)[0]
+    *bounds, most_queries, most_keys = call.lengths
+    # Told that every branch has one query, it would take its path for decoding.
+    output = torch.ops.aten._flash_attention_forward(
+        q, k, v, *bounds, max(2, most_queries), most_keys, 0.0, True, False
+    )[0]
     return _not_kept(lambda x: x.flatten(1), output)
 
 
@@ -70,20 +74,22 @@ def _not_kept(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return remakeable(function(x), function, x)
 
 
-def _plan(batch: Batch, device: torch.device) -> list[_Call]:
+def _plan(batch: Batch, device: torch.device, *, pads: bool) -> list[_Call]:
+    """A kernel that `pads` takes working memory as if every branch of a call were as long as the longest."""
     size = len(batch.tokens)
     depths = batch.positions.numpy().copy()
     depths[batch.computed_tokens :] = np.arange(size - batch.computed_tokens)  # the filler is one more branch
     bounds = [*np.flatnonzero(np.diff(depths, prepend=-2) != 1).tolist(), size]
     groups: list[list[tuple[int, np.ndarray]]] = [[]]
-    path, held = np.empty(0, np.int64), 0
+    path, held, longest = np.empty(0, np.int64), 0, 0
     for start, stop in pairwise(bounds):
         path = np.r_[path[: depths[start]], start:stop]  # depth first, so the ancestors are on the last path
-        if held + len(path) > max(KEYS_IN_A_CALL, _KEYS_FOR_A_TOKEN * size):
+        padded = (len(groups[-1]) + 1) * max(longest, stop - start) * pads
+        if max(held + len(path), padded) > max(KEYS_IN_A_CALL, _KEYS_FOR_A_TOKEN * size):
             groups.append([])
-            held = 0
+            held = longest = 0
         groups[-1].append((stop - start, path))
-        held += len(path)
+        held, longest = held + len(path), max(longest, stop - start)
     return [_call(group, size, device) for group in groups]
 
 
@@ -94,5 +100,4 @@ def _call(branches: list[tuple[int, np.ndarray]], size: int, device: torch.devic
     query_bounds, key_bounds = (
         send(torch.from_numpy(np.cumsum([0, *counts], dtype=np.int32)), device) for counts in (queries, keys)
     )
-    # Told that every branch has one query, flash would take its path for decoding.
-    return _Call(sum(queries), tokens, (query_bounds, key_bounds, max(2, *queries), max(2, *keys)))
+    return _Call(sum(queries), tokens, (query_bounds, key_bounds, max(queries), max(keys)))

@@ -69,8 +69,13 @@ class Engine:
     ) -> None:
         self.model, self.reference = model, reference
         self._ahead: tuple[tuple[object, ...], list[Prepared]] | None = None
-        self._backend_for = partial(choose_backend, dtype=dtype, compile=compile, offload=enable_activation_offloading)
-        self.backend, self._has_kernels = on_own_device(self._backend_for(device)), False
+        self._asked: dict[str, Any] = {
+            "device": device,
+            "dtype": dtype,
+            "compile": compile,
+            "offload": enable_activation_offloading,
+        }
+        self.backend, self._has_kernels = on_own_device(choose_backend(**self._asked)), False
         self.plan = plan or Plan()
         self._may_share = self.plan.share_prefixes  # as asked, whatever dropout makes of it
         self.placement = Placement(model, Layout(), self.backend)  # until the model loads
@@ -78,10 +83,6 @@ class Engine:
         self.loss_scale = LossScale()
         if self.plan.recompute is None and enable_activation_checkpointing is not None:
             self.plan = replace(self.plan, recompute="layer" if enable_activation_checkpointing else "none")
-        if enable_activation_offloading and not self.backend.offload:
-            note(f"enable_activation_offloading has no effect on {self.backend.device.type}.")
-        if self.backend.weights == torch.float16 != self.backend.compute:
-            note(f"A CPU is too slow in fp16, so the fp16 weights are computed in {dtype_name(self.backend.compute)}.")
         has_dropout = model.spec.has_dropout or any(layer.spec.dropout for layer in adapters(model).values())
         if self.plan.share_prefixes and has_dropout and any(each.requires_grad for each in model.parameters()):
             note("Prefix sharing is off, because with dropout each sequence draws its own noise.")
@@ -100,8 +101,13 @@ class Engine:
 
     def assume(self, card: Card) -> None:
         """Plan for that card in place of the device. The run can then be described, but not started."""
-        self.backend = replace(self._backend_for("cuda", card=card), two_heads=self.backend.two_heads)
-        self.available_memory, self._has_kernels = card.memory, False
+        self._ask(device="cuda", card=card)
+        self.available_memory = card.memory
+
+    def keep_dtype(self, earlier: str | None) -> None:
+        """`auto` means what it meant when the run began, so that a resumed run has the same frozen weights."""
+        if self._asked["dtype"] == "auto" and earlier:
+            self._ask(dtype=earlier)
 
     def choose_plan(
         self,
@@ -116,7 +122,7 @@ class Engine:
         An `earlier` choice stands if its layout is still allowed. Every process must call this.
         """
         if not self._has_kernels:
-            self.backend, self._has_kernels = with_kernels(self.backend, self.model, self.plan.kernels), True
+            self._choose_kernels()
         plan, device = self.plan, self.backend.device
         frozen = [self.reference.model] if self.reference else []
         layouts = allowed_layouts(
@@ -227,6 +233,18 @@ class Engine:
             scores = scores.contiguous() if world.is_leader() else scores.new_empty(shape)
             torch.distributed.broadcast(scores, 0)
         return scores
+
+    def _ask(self, **changes: Any) -> None:
+        self._asked |= changes
+        self.backend = replace(on_own_device(choose_backend(**self._asked)), two_heads=self.backend.two_heads)
+        self._has_kernels = False
+
+    def _choose_kernels(self) -> None:
+        if self._asked["offload"] and not self.backend.offload:
+            note(f"enable_activation_offloading has no effect on {self.backend.device.type}.")
+        if self.backend.weights == torch.float16 != self.backend.compute:
+            note(f"A CPU is too slow in fp16, so the fp16 weights are computed in {dtype_name(self.backend.compute)}.")
+        self.backend, self._has_kernels = with_kernels(self.backend, self.model, self.plan.kernels), True
 
     def _run_share(
         self, examples: Sequence[Example], objective: Objective, count: float

@@ -110,6 +110,8 @@ def _run(model: Decoder, layer: nn.Module, backend: Backend, recompute: Recomput
         torch.empty(tokens, model.spec.width, dtype=dtype, device="meta", requires_grad=True)
         for dtype in (torch.float32, backend.compute)
     ]
+    with torch.no_grad():  # the first layer to run makes the masks that all layers share
+        layer(*sources, context, None)
     with torch.enable_grad(), adapters_fixed(layer), tracing() as trace:
         with LeanSaving(backend):
             outputs: tuple[Tensor, ...] = layer(*(each.clone() for each in sources), context, None)

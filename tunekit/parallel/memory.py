@@ -112,6 +112,7 @@ def activation_memory(
         kept += tokens * min(microbatches, ROUND_PER_STAGE * layout.pipeline) * 2 * 4 * spec.width
     # Offloaded, what a layer keeps is back on the device only while that layer works.
     working = max(each.fit(lambda one: one.peak - one.kept * (not backend.offload)).at(tokens) for each in traces)
+    # Whole rows of logits, which a loss or an evaluator with its own scores needs. The default head takes less.
     head = (8 if backend.two_heads else 3) * min(tokens, backend.head_chunk) * spec.vocab_size * 4
     held = kept + max(working, head)
     fragmentation = min(0.2 * held, 0.5e9) if backend.device.type == "cpu" else 0  # measured with glibc

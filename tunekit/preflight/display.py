@@ -32,7 +32,7 @@ def show_summary(report: Report) -> None:
         "Parameters": f"{report.parameters:,}, of which {report.trainable_parameters:,} are trained",
         "Adapters": ", ".join(f"{count} {name}" for name, count in report.adapted_modules.items()),
         "Device": f"{report.device}{card}, {report.dtype}{computed}",
-        "Kernels": _by_form(report.kernels),
+        "Kernels": _by_form(report.kernels) or "reference",
         "Plan": " ".join(f"{name}={str(value).lower()}" for name, value in _in_effect(report.plan).items()),
         "Memory": f"about {gigabytes(report.peak_memory_bytes)} at the peak{available}{host}",
         "Time": _duration(report),
@@ -53,7 +53,8 @@ def _duration(report: Report) -> str:
     units = (("hours", 3600), ("minutes", 60))
     unit, size = next(((unit, size) for unit, size in units if seconds >= 2 * size), ("seconds", 1))
     basis = "the maker's figures" if report.card else "this device's measured rates"
-    return f"about {seconds / size:,.{int(seconds < 10 * size)}f} {unit} for the training steps, estimated from {basis}"
+    amount = f"{seconds / size:,.{int(seconds < 10 * size)}f}"
+    return f"about {amount} {unit} for the training steps, estimated from {basis}"
 
 
 def _in_effect(plan: dict[str, object]) -> dict[str, object]:

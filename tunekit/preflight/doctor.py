@@ -46,7 +46,7 @@ def diagnose(device: str) -> Diagnosis:
     """Everything is measured afresh, and later estimates use these rates."""
     backend = choose_backend(device, "auto", offload=True)
     if reason := absence(backend.device):
-        raise UserError(reason)
+        raise UserError(reason.replace("device=", "--device "))
     if backend.device.type == "cuda":
         torch.cuda.set_device(backend.device.index or 0)
     dtypes = {name: DTYPES[name] for name in ("fp32", dtype_name(backend.weights))}

@@ -164,7 +164,7 @@ def _long_warmup(trainer: Trainer) -> str | None:
 
 def _slow_dtype(backend: Backend) -> str | None:
     if backend.device.type == "cuda" and (backend.weights, backend.compute) == (torch.bfloat16, torch.float32):
-        return "This GPU has no bf16 hardware, so products run in fp32. Set dtype=auto to use its 16-bit units."
+        return "This GPU has no bf16 hardware, so products run in fp32. Set dtype=fp16 to use its 16-bit units."
     return None
 
 

@@ -18,6 +18,7 @@ from tunekit import world
 from tunekit.batch import Example
 from tunekit.checkpoint import HFCheckpointer
 from tunekit.checkpoint.huggingface import EMBEDDING
+from tunekit.checkpoint.state import read_state
 from tunekit.data import Loader
 from tunekit.data.examples import as_examples
 from tunekit.data.tokenizer import ChatTokenizer
@@ -151,7 +152,9 @@ class Trainer:
             self.folder.open(self.checkpointer.source)
         if checkpoint := world.gathered(resume.find_checkpoint(self) if world.is_leader() else None)[0]:
             self.resumed, self.checkpointer.first_adapter = True, None  # the checkpoint replaces that adapter
-        self.choose_plan(resume.earlier_plan(self, checkpoint) if checkpoint else None)
+        earlier = resume.earlier_plan(self, checkpoint) if checkpoint else None
+        self.engine.keep_dtype(read_state(checkpoint, "settings")["settings"].get("dtype") if checkpoint else None)
+        self.choose_plan(earlier)
         if self.engine.chosen.split:
             self.folder.refuse_unless_shared()
         call(self.hooks, "check", self)
