@@ -68,21 +68,11 @@ def test_shifted_scores_keep_their_differences_when_all_are_large():
     assert gap(tree_attention(batch, BF16.using(attention="shifted"))(q, k, v, None), exact) < 0.01
 
 
-def test_a_score_far_above_the_shift_does_not_overflow():
-    def with_a_magnet(q, k):
-        q[..., 0], k[..., 0] = 2, 0
-        k[3, :, 0] = 300
-        return q, k
-
-    batch = build_batch(trial_examples(), multiple=32)
-    assert_attends(batch, BF16.using(attention="shifted"), 0.02, with_a_magnet)
-
-
 def test_heads_that_pick_keys_far_above_the_shift():
     batch = build_batch(trial_examples(), multiple=32)
     assert_attends(batch, BF16.using(attention="shifted"), 0.015, lambda q, k: (q * 8, k), size=64)
     q, k, v = (torch.randn(len(batch.tokens), 2, 64).bfloat16() for _ in range(3))
-    q = q * 1024
+    q = q * 1024  # so far that the first exponentials overflow
     exact = tree_attention(batch, CPU)(q.float(), k.float(), v.float(), None)
     assert gap(tree_attention(batch, BF16.using(attention="shifted"))(q, k, v, None), exact) < 0.01
 

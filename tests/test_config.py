@@ -71,7 +71,7 @@ def same(first, second):
         *[("1e-4", 1e-4), ("-3", -3), ("0", 0), ("10_000", 10_000), (".5", 0.5), ("'1e3'", "1e3"), ('"None"', "None")],
         ("[a, 1, 3e-4, [null]]", ["a", 1, 3e-4, [None]]),
         ("{a: {b: 007}}", {"a": {"b": "007"}}),
-        *[("[]", []), ("{}", {}), ("${epochs}", 1), ("${dtype}/x: y", "bf16/x: y"), (r"\${dtype}", "${dtype}")],
+        *[("[]", []), ("{}", {}), ("${epochs}", 1), ("${dtype}/x: y", "auto/x: y"), (r"\${dtype}", "${dtype}")],
     ],
 )
 def test_an_override_is_typed(text, expected):

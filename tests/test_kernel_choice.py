@@ -88,7 +88,7 @@ def test_a_named_choice_that_cannot_run_is_an_error(model_of, monkeypatch):
     assert "the kernel for norm failed (ImportError: not for this platform)" in broken.stderr
     monkeypatch.delenv("TRITON_INTERPRET")
     assert "needs a CUDA device" in refused("run", *arguments)
-    assert "'auto', 'triton' or 'reference'" in refused("run", *job(model_of("qwen2"), "plan.kernels=fast"))
+    assert "Choose from: auto, reference, triton" in refused("run", *job(model_of("qwen2"), "plan.kernels=fast"))
 
 
 @pytest.mark.parametrize(

@@ -102,9 +102,9 @@ def test_a_layer_has_four_large_products_and_casts_its_adapters_once_a_step(mode
     # q, k and v together have 128 outputs, and gate and up 192. The first layer's input needs no gradient.
     for outputs, count in ((128, 3), (192, 4)):
         assert sum(each.flops == 2 * 64 * 64 * outputs for each in one if each.name == "addmm_") == count
-    # Stacking starts from zeros for B: 128 outputs by three ranks of 8, in two bytes.
+    # Stacking starts from zeros for B: 128 outputs by three ranks of 8, or 192 by two, in two bytes.
     stacked = [sum(each == ("new_zeros", 128 * 24 * 2, 0) for each in step) for step in (one, three)]
-    assert stacked == [2, 2]
+    assert stacked == [4, 4]
 
 
 @pytest.mark.parametrize("rows", [1, 7, 49, 64, 600])

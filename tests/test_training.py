@@ -254,7 +254,7 @@ def test_progress_is_a_bar_on_a_terminal(model):
 def test_the_profiler_writes_a_trace_even_in_a_short_run(model):
     train(model, "profiler.enabled=true", "profiler.wait_steps=5", "profiler.warmup_steps=5")
     (trace,) = Path("out/profiling_outputs").iterdir()
-    assert {"aten::mm", "_LoRABackward"} <= {
+    assert {"aten::mm", "_ProductBackward"} <= {
         event.get("name") for event in json.loads(trace.read_text())["traceEvents"]
     }
 
