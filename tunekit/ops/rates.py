@@ -55,7 +55,7 @@ def bandwidth(device: torch.device, *, afresh: bool = False) -> float:
     """Of a copy that no cache holds."""
 
     def measure() -> float:
-        source, target = torch.ones(2, 1 << (24 if device.type == "cpu" else 27), device=device)
+        source, target = torch.ones(2, 1 << (25 if device.type == "cpu" else 27), device=device)
         return 2 * source.nbytes / _least_seconds(lambda x: torch.neg(x, out=target), source)
 
     return device_cache.answer(device, "bandwidth", measure, afresh=afresh)

@@ -20,7 +20,8 @@ _ATTENTION_SHARE = {
     "shifted": 0.6,
     "reference": 0.4,
 }  # of the product rate
-_CPU_SHARE = 0.9  # of the best product rate, which a model's own shapes reach
+# Of a CPU's best rates, what a step sustains. Fitted to runs of SmolLM2-135M.
+_CPU_SHARES = Rates(flops=0.72, bandwidth=0.6)
 _OPTIMIZER_BYTES = 40  # moved for each trained value: its gradient's norm, and AdamW's update
 
 
@@ -37,7 +38,7 @@ def step_seconds(
 ) -> float:
     """For one process's micro-batches. What processes send each other is left out."""
     if backend.device.type == "cpu":
-        rates = rates._replace(flops=rates.flops * _CPU_SHARE)
+        rates = Rates(rates.flops * _CPU_SHARES.flops, rates.bandwidth * _CPU_SHARES.bandwidth)
     each = [sum(_pass_seconds(one, batch, backend, layout, rates) for one in passes) for batch in batches]
     trained = sum(value.numel() for value in passes[0].model.parameters() if value.requires_grad)
     update = _OPTIMIZER_BYTES * trained / (layout.shard * layout.tensor) / rates.bandwidth
@@ -93,6 +94,5 @@ def _pass_seconds(passes: Passes, batch: Batch, backend: Backend, layout: Layout
         device = max(device, offload_seconds(traces).at(tokens))
     launches = _over_layers(traces, [each.fit(lambda one: len(one.forward + one.backward * trains)) for each in traces])
     host = launches.at(tokens) * LAUNCH_SECONDS
-    return (
-        device + host / 2 if backend.device.type == "cpu" else max(device, host)
-    )  # a GPU works while the host launches
+    # A GPU works while the host launches.
+    return device + host if backend.device.type == "cpu" else max(device, host)
