@@ -48,7 +48,7 @@ def product_rate(device: torch.device, dtype: torch.dtype, *, afresh: bool = Fal
                 break
         return best
 
-    return device_cache.answer(device, ("product rate", dtype), measure, afresh=afresh)
+    return _best(device, ("product rate", dtype), measure, afresh)
 
 
 def bandwidth(device: torch.device, *, afresh: bool = False) -> float:
@@ -58,7 +58,13 @@ def bandwidth(device: torch.device, *, afresh: bool = False) -> float:
         source, target = torch.ones(2, 1 << (25 if device.type == "cpu" else 27), device=device)
         return 2 * source.nbytes / _least_seconds(lambda x: torch.neg(x, out=target), source)
 
-    return device_cache.answer(device, "bandwidth", measure, afresh=afresh)
+    return _best(device, "bandwidth", measure, afresh)
+
+
+def _best(device: torch.device, question: object, measure: Callable[[], float], afresh: bool) -> float:
+    """The best rate that was ever measured here. A machine that is busy for a moment only ever measures too low."""
+    earlier = device_cache.answer(device, question, measure)
+    return device_cache.answer(device, question, lambda: max(earlier, measure()), afresh=afresh)
 
 
 def _least_seconds(function: Callable[[Tensor], Tensor], x: Tensor) -> float:

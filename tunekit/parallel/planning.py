@@ -25,7 +25,7 @@ _FAR = 4  # times the cost of sending weights within a machine
 _IDLE_TOKENS = 128
 _TOLERANCE = 1.05
 HEADROOM = 0.9
-_PRICE_PER_BYTE = 0.05 / 1e9  # a gigabyte saved is worth 5% of the speed
+_PRICE_PER_BYTE = 0.15 / 1e9  # a gigabyte saved is worth 15% of the speed
 
 
 @dataclass(frozen=True)

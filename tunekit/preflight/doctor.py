@@ -43,7 +43,7 @@ class Diagnosis:
 
 
 def diagnose(device: str) -> Diagnosis:
-    """Everything is measured afresh, and later estimates use these rates."""
+    """Everything is measured afresh. Later estimates use the rates, which are the best found so far."""
     backend = choose_backend(device, "auto", offload=True)
     if reason := absence(backend.device):
         raise UserError(reason.replace("device=", "--device "))
