@@ -11,8 +11,8 @@ from transformers import PreTrainedTokenizerFast
 
 from tunekit import UserError
 from tunekit.data import Loader, chat_tokenizer, hold_out, token_files
-from tunekit.data.order import shuffled
-from tunekit.data.token_chunks import TokenFiles
+from tunekit.data.datasets.token_chunks import TokenFiles
+from tunekit.data.steps.order import shuffled
 
 TEXTS = [f"Document {n} says " + "more " * n for n in range(12)]
 

@@ -7,7 +7,7 @@ import click
 
 from tunekit.config import Config, instantiate
 from tunekit.config.node import COMPONENT
-from tunekit.data.token_chunks import missing_files
+from tunekit.data.datasets.token_chunks import missing_files
 from tunekit.errors import UserError
 from tunekit.evaluation.evaluator import Suite
 from tunekit.launch import Loaded

@@ -32,9 +32,9 @@ def tokenize(
     """Turn text into token files. DATA is files, folders or patterns, or one hub dataset."""
     from rich.progress import track
 
+    from tunekit.data.datasets.token_writing import write_token_files
     from tunekit.data.sources import open_source
-    from tunekit.data.token_writing import write_token_files
-    from tunekit.data.tokenizer import chat_tokenizer
+    from tunekit.data.tokens.tokenizer import chat_tokenizer
     from tunekit.terminal import error_console, printable
 
     refuse_unless_free(folder := user_path(output), "--output")

@@ -8,7 +8,7 @@ from annotated_types import Gt, MinLen
 
 from tunekit import world
 from tunekit.batch import Example
-from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.errors import Missing, UserError
 from tunekit.models.spec import ModelSpec
 from tunekit.parallel import Engine

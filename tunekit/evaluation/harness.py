@@ -15,7 +15,7 @@ import yaml
 from annotated_types import Ge
 
 from tunekit.batch import Example
-from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.disk import user_path
 from tunekit.errors import Missing, UserError, suggest
 from tunekit.evaluation.evaluator import PREFIX, Count, Evaluator, Label

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from tunekit import world
 from tunekit.batch import Batch, Example
-from tunekit.data.template import PROBE
-from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.data.chats.template import PROBE
+from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.errors import UserError
 from tunekit.evaluation.harness import SEED
 from tunekit.evaluation.scoring import continuation, scored

@@ -10,7 +10,7 @@ from typing import Any
 
 from tunekit import world
 from tunekit.data import Loader
-from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.disk import nearest_existing, replace_text, user_path, writing
 from tunekit.errors import UserError
 from tunekit.evaluation.evaluator import Suite

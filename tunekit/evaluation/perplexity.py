@@ -7,8 +7,8 @@ import numpy as np
 from annotated_types import Gt
 
 from tunekit.batch import Example
-from tunekit.data.token_chunks import Headerless, Paths, TokenFiles, missing_files
-from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.data.datasets.token_chunks import Headerless, Paths, TokenFiles, missing_files
+from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.errors import UserError
 from tunekit.evaluation.evaluator import PREFIX, Count, Evaluator, Label, most_rows
 from tunekit.evaluation.scoring import scored

@@ -15,7 +15,7 @@ import xxhash
 
 from tunekit.batch import Example
 from tunekit.data.sources import Record
-from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.errors import UserError
 from tunekit.evaluation.evaluator import PREFIX, Evaluator
 from tunekit.evaluation.scoring import continuation, scored

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tunekit.data.examples import Examples
-from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.data.examples.index import Examples
+from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.evaluation.metrics import metric_name
 from tunekit.generation import Sampling
 from tunekit.generation.generator import Generator, Reply

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from tunekit.checkpoint.huggingface import dense_weight, merged_shapes
-from tunekit.data.template import with_defaults_fixed
-from tunekit.data.tokenizer import ChatTokenizer
-from tunekit.data.vocabulary import LLAMA_WORDS, QWEN_WORDS
+from tunekit.data.chats.template import with_defaults_fixed
+from tunekit.data.tokens.tokenizer import ChatTokenizer
+from tunekit.data.tokens.vocabulary import LLAMA_WORDS, QWEN_WORDS
 from tunekit.errors import UserError
 from tunekit.export.base import within_range
 from tunekit.generation.loading import Trained

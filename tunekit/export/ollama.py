@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Sequence
 
-from tunekit.data.template import PROBE
-from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.data.chats.template import PROBE
+from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.errors import UserError
 from tunekit.generation.loading import Trained
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tunekit.adapters.swap import adapters, adapters_fixed, adapters_off
 from tunekit.batch import Example, TokenSequence, build_batch
-from tunekit.data.template import Message
+from tunekit.data.chats.template import Message
 from tunekit.errors import UserError
 from tunekit.generation.loading import Trained
 from tunekit.modules.mixing import tree_mixing

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from tunekit.adapters.swap import adapters_fixed
 from tunekit.batch import Example, TokenSequence, build_batch
-from tunekit.data.fitting import place_reasoning
-from tunekit.data.messages import read_turns
-from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.data.chats.fitting import place_reasoning
+from tunekit.data.chats.messages import read_turns
+from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.errors import UserError
 from tunekit.generation.cache import Cache
 from tunekit.generation.sampling import Sampling

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from tunekit.data.columns import Column, read_columns
-from tunekit.data.messages import read_tools, read_turns
+from tunekit.data.chats.columns import Column, read_columns
+from tunekit.data.chats.messages import read_tools, read_turns
 from tunekit.data.sources import Record, open_source
 from tunekit.disk import user_path, writing
 from tunekit.errors import UserError

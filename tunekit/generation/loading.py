@@ -9,7 +9,7 @@ from tunekit.adapters.swap import add_adapters
 from tunekit.checkpoint import HFCheckpointer, peft
 from tunekit.checkpoint.state import UNSHARDED, damage, intact_checkpoints, read_state, saved_checkpoints
 from tunekit.data import chat_tokenizer
-from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.disk import user_path
 from tunekit.errors import UserError
 from tunekit.generation.generator import Generator

@@ -5,8 +5,8 @@ from itertools import groupby
 from rich.text import Text
 
 from tunekit.batch import TokenSequence
-from tunekit.data.examples import Examples
-from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.data.examples.index import Examples
+from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.parallel.layouts import Layout
 from tunekit.preflight.report import Report
 from tunekit.terminal import console, gigabytes, printable, warn

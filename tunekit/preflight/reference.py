@@ -3,7 +3,7 @@
 from tokenizers import Tokenizer
 
 from tunekit.data import chat_tokenizer
-from tunekit.data.vocabulary import Vocabulary
+from tunekit.data.tokens.vocabulary import Vocabulary
 from tunekit.errors import UserError
 from tunekit.hub import has_weights
 from tunekit.training.trainer import Trainer

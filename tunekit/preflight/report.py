@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from tunekit.adapters.swap import adapters
-from tunekit.data.examples import Examples
-from tunekit.data.findings import FINDINGS, describe
+from tunekit.data.examples.findings import FINDINGS, describe
+from tunekit.data.examples.index import Examples
 from tunekit.errors import UserError
 from tunekit.hub import has_weights
 from tunekit.ops.backend import Backend, absence, dtype_name

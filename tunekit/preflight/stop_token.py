@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tunekit.checkpoint.huggingface import EMBEDDING, HEAD
-from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.training.trainer import Trainer
 
 _SAMPLE = 512  # rows to compare with; unused special tokens lie next to each other

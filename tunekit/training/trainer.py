@@ -20,8 +20,8 @@ from tunekit.checkpoint import HFCheckpointer
 from tunekit.checkpoint.huggingface import EMBEDDING
 from tunekit.checkpoint.state import read_state
 from tunekit.data import Loader
-from tunekit.data.examples import as_examples
-from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.data.examples.index import as_examples
+from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.errors import Suspended, UserError
 from tunekit.losses import Objective
 from tunekit.ops.backend import dtype_name

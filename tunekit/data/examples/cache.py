@@ -15,8 +15,8 @@ import numpy as np
 from filelock import FileLock
 
 from tunekit.batch import Example, TokenSequence
-from tunekit.data.examples import INDEX
-from tunekit.data.findings import Findings
+from tunekit.data.examples.findings import Findings
+from tunekit.data.examples.index import INDEX
 from tunekit.disk import cache_folder
 from tunekit.errors import UserError
 from tunekit.text import read_json, write_json

@@ -6,17 +6,17 @@ import numpy as np
 from annotated_types import Gt
 
 from tunekit.batch import TokenSequence, common_prefix
-from tunekit.data.columns import Mapped
-from tunekit.data.examples import Examples, stable_hash
-from tunekit.data.location import Location, takes_location
-from tunekit.data.masks import masked, render_chat
-from tunekit.data.preference_shapes import PreferenceColumn, read_preference
-from tunekit.data.prepare import Pending, Preparation, Rules, Tokenised, limited
-from tunekit.data.shapes import Conversation
+from tunekit.data.chats.columns import Mapped
+from tunekit.data.chats.preference_shapes import PreferenceColumn, read_preference
+from tunekit.data.chats.shapes import Conversation
+from tunekit.data.examples.index import Examples, stable_hash
+from tunekit.data.examples.prepare import Pending, Preparation, Rules, Tokenised, limited
+from tunekit.data.examples.tokenised import TokenisedRows
 from tunekit.data.sources import Record
-from tunekit.data.tokenised import TokenisedRows
-from tunekit.data.tokenizer import ChatTokenizer
-from tunekit.data.vocabulary import Encoded
+from tunekit.data.sources.location import Location, takes_location
+from tunekit.data.tokens.masks import masked, render_chat
+from tunekit.data.tokens.tokenizer import ChatTokenizer
+from tunekit.data.tokens.vocabulary import Encoded
 from tunekit.errors import UserError
 
 

@@ -7,9 +7,9 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from tunekit.data.datasets.text import text_of
 from tunekit.data.sources import Record
-from tunekit.data.text_data import text_of
-from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.errors import UserError
 
 _BATCH_ROWS = 1024

@@ -10,15 +10,15 @@ import numpy as np
 from annotated_types import Gt
 
 from tunekit.batch import Example, TokenSequence
-from tunekit.data.columns import read_columns
-from tunekit.data.examples import Examples, measure, stable_hash
-from tunekit.data.findings import Findings
-from tunekit.data.location import Location, takes_location
-from tunekit.data.messages import as_text
-from tunekit.data.prepare import TEXT_PROMPT_TOKENS
+from tunekit.data.chats.columns import read_columns
+from tunekit.data.chats.messages import as_text
+from tunekit.data.examples.findings import Findings
+from tunekit.data.examples.index import Examples, measure, stable_hash
+from tunekit.data.examples.prepare import TEXT_PROMPT_TOKENS
+from tunekit.data.examples.tokenised import TokenisedRows
 from tunekit.data.sources import Record
-from tunekit.data.tokenised import TokenisedRows
-from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.data.sources.location import Location, takes_location
+from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.errors import UserError
 
 _BATCH_ROWS = 256

@@ -12,9 +12,9 @@ import xxhash
 from annotated_types import Gt
 
 from tunekit.batch import Example, TokenSequence
-from tunekit.data.examples import INDEX, Examples
-from tunekit.data.findings import Findings
-from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.data.examples.findings import Findings
+from tunekit.data.examples.index import INDEX, Examples
+from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.disk import user_path
 from tunekit.errors import Missing, UserError
 

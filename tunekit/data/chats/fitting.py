@@ -2,8 +2,8 @@
 
 import re
 
-from tunekit.data.messages import Turn
-from tunekit.data.template import Abilities, Message
+from tunekit.data.chats.messages import Turn
+from tunekit.data.chats.template import Abilities, Message
 from tunekit.errors import UserError
 
 _THINKING = re.compile(r"(?:\s*<think>)?((?:(?!<think>).)*?)</think>\n*(.*)", re.DOTALL)

@@ -10,12 +10,12 @@ import numpy as np
 from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
 from tunekit.batch import Example
-from tunekit.data.cache import TokenCache, cached
-from tunekit.data.examples import Examples
-from tunekit.data.findings import Findings
-from tunekit.data.location import Location, opener
+from tunekit.data.examples.cache import TokenCache, cached
+from tunekit.data.examples.findings import Findings
+from tunekit.data.examples.index import Examples
 from tunekit.data.sources import Source
-from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.data.sources.location import Location, opener
+from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.errors import UserError
 from tunekit.terminal import error_console
 

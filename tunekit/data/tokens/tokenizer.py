@@ -14,9 +14,11 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt
 
-from tunekit.data.labelled import sequence_of
-from tunekit.data.template import PROBE, ChatTemplate, with_defaults, with_tags
-from tunekit.data.vocabulary import Vocabulary, load_vocabulary
+from tunekit.data.chats.messages import read_turns
+from tunekit.data.chats.shapes import Conversation
+from tunekit.data.chats.template import PROBE, ChatTemplate, with_defaults, with_tags
+from tunekit.data.tokens.masks import masked, render_chat
+from tunekit.data.tokens.vocabulary import Vocabulary, load_vocabulary
 from tunekit.disk import user_path
 from tunekit.errors import UserError
 from tunekit.hub import model_folder
@@ -206,8 +208,25 @@ class ChatTokenizer:
         return self.vocabulary.decode([int(each) for each in token_ids])
 
     def tokenize_messages(self, messages: Iterable[Any]) -> tuple[list[int], list[bool]]:
-        """A chat's ids, and a mask that is true where a token is not trained."""
-        sequence, limit = sequence_of(messages, self), self.max_seq_len
+        """A chat's ids, and a mask that is true where a token is not trained.
+
+        `messages` are mappings, or objects like torchtune's Message. Inputs are trained if a user turn is unmasked.
+        """
+        given = [
+            each
+            if isinstance(each, Mapping)
+            else {"role": each.role, "content": each.content, "masked": getattr(each, "masked", None)}
+            for each in messages
+        ]
+        turns = read_turns([{**each, "weight": 0} if each.get("masked") else each for each in given], "messages")
+        inputs = any(each.get("role") == "user" and each.get("masked") is False for each in given)
+        chat = Conversation("messages", turns)
+        rendered = render_chat(chat, self, train_on_input=inputs, last_reply_only=False, whole=True)
+        if not rendered:
+            raise UserError(
+                "tokenize_messages was given a chat with no reply to train on. Leave it out of the dataset."
+            )
+        sequence, limit = masked(rendered[0], self.vocabulary.encode([rendered[0].text])[0]), self.max_seq_len
         window = slice(-limit, None) if limit and self.truncation == "left" else slice(limit)
         return sequence.tokens[window].tolist(), (~sequence.mask[window]).tolist()
 

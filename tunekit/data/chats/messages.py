@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tunekit.data.chats.template import Message
 from tunekit.data.sources.record import RowProblem, check_values
-from tunekit.data.template import Message
 from tunekit.errors import UserError, suggest
 
 MAX_TURNS = 1000  # each reply is rendered with all before it, so the time grows with the square

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tunekit.batch import Example
-from tunekit.data.examples import Examples, Listed, as_examples
-from tunekit.data.findings import Findings
+from tunekit.data.examples.findings import Findings
+from tunekit.data.examples.index import Examples, Listed, as_examples
 from tunekit.errors import UserError
 
 _DATASET_KEY = re.compile(r"(?<![^ '])dataset\.(?!json|[ct]sv|txt|parquet|arrow)")  # and not a file's name

@@ -5,24 +5,35 @@ when more turns follow, and then one sequence holds every reply. Where a templat
 sequence of its own, so that it is trained in the context that it has at inference.
 """
 
-from __future__ import annotations
-
+import re
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
 from tunekit.batch import TokenSequence
-from tunekit.data.fitting import fit
-from tunekit.data.shapes import Conversation
-from tunekit.data.template import PROBE, Message
-from tunekit.data.vocabulary import Encoded
+from tunekit.data.chats.fitting import fit
+from tunekit.data.chats.shapes import Conversation
+from tunekit.data.chats.template import PROBE, ChatTemplate, Message
+from tunekit.data.tokens.vocabulary import Encoded
 from tunekit.errors import UserError
 
-if TYPE_CHECKING:
-    from tunekit.data.tokenizer import ChatTokenizer
-
 Span = tuple[int, int]
+
+
+class ChatFormat(Protocol):
+    """How a model writes chats. Its tokenizer knows this."""
+
+    @property
+    def template(self) -> ChatTemplate: ...
+
+    @property
+    def special_text(self) -> re.Pattern[str]: ...
+
+    @property
+    def reply_ending(self) -> tuple[str, str]: ...
+
+
 _PROBE_REPLY = {"role": "assistant", "content": PROBE}
 
 
@@ -38,7 +49,7 @@ class Rendered:
 
 
 def render_chat(
-    chat: Conversation, tokenizer: ChatTokenizer, *, train_on_input: bool, last_reply_only: bool, whole: bool = False
+    chat: Conversation, tokenizer: ChatFormat, *, train_on_input: bool, last_reply_only: bool, whole: bool = False
 ) -> list[Rendered]:
     """The chat's sequences, the fullest last; none if it has no reply to train on. It adds to `chat.flags`.
 
@@ -107,7 +118,7 @@ class _Writer:
 
     messages: list[Message]
     chat: Conversation
-    tokenizer: ChatTokenizer
+    tokenizer: ChatFormat
 
     def through(self, index: int) -> tuple[str, int]:
         """The chat through the stop token of a reply, and where that reply starts."""

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import MinLen
 
-from tunekit.data.messages import as_text
+from tunekit.data.chats.messages import as_text
 from tunekit.errors import UserError, suggest
 
 Column = Literal[

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
-from tunekit.data.columns import ColumnMap, read_columns
-from tunekit.data.messages import MAX_TURNS, Turn, as_data, as_text, is_message, read_tools, read_turns, say
+from tunekit.data.chats.columns import ColumnMap, read_columns
+from tunekit.data.chats.messages import MAX_TURNS, Turn, as_data, as_text, is_message, read_tools, read_turns, say
 from tunekit.errors import UserError
 
 CHATS = ("messages", "conversations", "conversation")

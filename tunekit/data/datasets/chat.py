@@ -4,12 +4,12 @@ from typing import Annotated, Literal, Unpack
 
 from annotated_types import Gt
 
-from tunekit.data.columns import Column, Mapped
-from tunekit.data.examples import Examples
-from tunekit.data.location import Location, takes_location
-from tunekit.data.prepare import Preparation, Rules
-from tunekit.data.tokenised import TokenisedRows
-from tunekit.data.tokenizer import ChatTokenizer
+from tunekit.data.chats.columns import Column, Mapped
+from tunekit.data.examples.index import Examples
+from tunekit.data.examples.prepare import Preparation, Rules
+from tunekit.data.examples.tokenised import TokenisedRows
+from tunekit.data.sources.location import Location, takes_location
+from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.terminal import note
 
 

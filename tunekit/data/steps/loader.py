@@ -6,8 +6,8 @@ from functools import lru_cache
 import numpy as np
 
 from tunekit.batch import Example
-from tunekit.data.examples import as_examples
-from tunekit.data.order import shuffled
+from tunekit.data.examples.index import as_examples
+from tunekit.data.steps.order import shuffled
 from tunekit.errors import UserError
 
 

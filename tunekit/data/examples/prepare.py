@@ -9,16 +9,16 @@ from typing import NamedTuple
 import numpy as np
 
 from tunekit.batch import Example, TokenSequence
-from tunekit.data.columns import ColumnMap, cell
-from tunekit.data.examples import measure, stable_hash
-from tunekit.data.findings import Findings
-from tunekit.data.masks import Rendered, masked, render_chat
-from tunekit.data.messages import as_text
-from tunekit.data.shapes import SRC_AND_TGT, Conversation, read_row, set_system
+from tunekit.data.chats.columns import ColumnMap, cell
+from tunekit.data.chats.messages import as_text
+from tunekit.data.chats.shapes import SRC_AND_TGT, Conversation, read_row, set_system
+from tunekit.data.chats.template import Message
+from tunekit.data.examples.findings import Findings
+from tunekit.data.examples.index import measure, stable_hash
 from tunekit.data.sources import Record
-from tunekit.data.template import Message
-from tunekit.data.tokenizer import ChatTokenizer
-from tunekit.data.vocabulary import Encoded
+from tunekit.data.tokens.masks import Rendered, masked, render_chat
+from tunekit.data.tokens.tokenizer import ChatTokenizer
+from tunekit.data.tokens.vocabulary import Encoded
 from tunekit.errors import UserError
 
 _BATCH_CHARACTERS = 500_000

@@ -1,40 +1,17 @@
-"""torchtune's convention for a user's own dataset: messages to tokens with a mask, and items of tokens and labels."""
+"""Reads the items of a dataset that was written for torchtune: mappings of tokens and labels."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from tunekit.batch import Example, TokenSequence
-from tunekit.data.masks import masked, render_chat
-from tunekit.data.messages import read_turns
-from tunekit.data.shapes import SIDES, Conversation
+from tunekit.data.chats.shapes import SIDES
 from tunekit.errors import UserError
-
-if TYPE_CHECKING:
-    from tunekit.data.tokenizer import ChatTokenizer
 
 _IGNORED = -100
 _PAIR = [(f"{side}_input_ids", f"{side}_labels") for side in SIDES]
 _LAYOUTS = [_PAIR, [("tokens", "labels")], [("input_ids", "labels")]]
-
-
-def sequence_of(messages: Iterable[Any], tokenizer: ChatTokenizer) -> TokenSequence:
-    """`messages` are mappings, or objects like torchtune's Message. Inputs are trained if a user turn is unmasked."""
-    given = [
-        each
-        if isinstance(each, Mapping)
-        else {"role": each.role, "content": each.content, "masked": getattr(each, "masked", None)}
-        for each in messages
-    ]
-    turns = read_turns([{**each, "weight": 0} if each.get("masked") else each for each in given], "messages")
-    inputs = any(each.get("role") == "user" and each.get("masked") is False for each in given)
-    chat = Conversation("messages", turns)
-    if not (rendered := render_chat(chat, tokenizer, train_on_input=inputs, last_reply_only=False, whole=True)):
-        raise UserError("tokenize_messages was given a chat with no reply to train on. Leave it out of the dataset.")
-    return masked(rendered[0], tokenizer.vocabulary.encode([rendered[0].text])[0])
 
 
 def is_pair(item: Any) -> bool:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from tunekit.data.columns import ColumnMap, read_columns
-from tunekit.data.messages import as_data, is_message, read_turns
-from tunekit.data.shapes import CHATS, SIDES, Conversation, completed, find_shape, read_pair
+from tunekit.data.chats.columns import ColumnMap, read_columns
+from tunekit.data.chats.messages import as_data, is_message, read_turns
+from tunekit.data.chats.shapes import CHATS, SIDES, Conversation, completed, find_shape, read_pair
 from tunekit.errors import UserError
 
 PreferenceColumn = Literal["prompt", "chosen", "rejected", "instruction", "input", "system", "history", "tools"]

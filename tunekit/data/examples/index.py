@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from tunekit.batch import Example
-from tunekit.data.findings import Findings
-from tunekit.data.labelled import example_of, is_pair, label_shifts
+from tunekit.data.examples.findings import Findings
+from tunekit.data.examples.labelled import example_of, is_pair, label_shifts
 from tunekit.errors import UserError
 
 INDEX = np.dtype(

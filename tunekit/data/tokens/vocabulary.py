@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from tunekit.data import llama_files
+from tunekit.data.tokens import llama_files
 from tunekit.errors import UserError
 from tunekit.text import read_json, read_text
 

@@ -1,0 +1,1 @@
+"""Stage 6: examples are split into training and validation, and dealt into optimizer steps."""
