@@ -1,17 +1,26 @@
 PYTHON ?= python3
 PIP = -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo gpu test
+.PHONY: demo gpu lint quick reference test
 
 demo: .venv-demo/installed
 	.venv-demo/bin/tunekit run lora_single_device --config smollm2_135m_lora
 
-test: .venv-test/installed .venv-llama .venv-ollama
+lint: .venv-test/installed
 	.venv-test/bin/ruff check
 	.venv-test/bin/ruff format --check
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
+
+quick: lint
+	OMP_NUM_THREADS=1 .venv-test/bin/pytest -n 2 $$(grep -rl 'pytest.mark.quick' tests --include 'test_*.py')
+
+test: lint .venv-llama .venv-ollama
 	PATH="$$PATH:$(CURDIR)/.venv-llama/bin:$(CURDIR)/.venv-ollama/bin" OMP_NUM_THREADS=1 .venv-test/bin/pytest -n 2
+
+# Writes configs/defaults.yaml and the reference's tables of keys from tunekit/config/settings.py.
+reference: .venv-test/installed
+	.venv-test/bin/python docs/generate.py
 
 # Each call works for eight minutes and goes on where the last one stopped; ARGS=--help says more.
 # `make gpu PYTHON=python` installs nothing, and runs in that Python's environment.

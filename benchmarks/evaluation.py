@@ -56,17 +56,16 @@ def compare(args: argparse.Namespace) -> None:
         return [Downstream(task=name, source=args.source, batch_size=1, max_batches=rows) for name in args.tasks]
 
     job = Evaluation(args.model, first(8), device=args.device, dtype="fp32")
-    job.run()
-    engine, tokenizer = job.engine, chat_tokenizer(args.model)
+    runner, tokenizer = job.load(), chat_tokenizer(args.model)
     reference = Reference(args.model, args.device, args.batch_size)
     reference.scores(list(first(8)[0].questions()), lean=False)
-    print(f"microbatch_tokens={engine.chosen.microbatch_tokens}, and {args.batch_size} sequences for transformers")
+    print(f"microbatch_tokens={runner.plan.microbatch_tokens}, and {args.batch_size} sequences for transformers")
 
     def ours(task: Downstream) -> np.ndarray:
-        task.prepare(tokenizer, engine.model.spec)
-        with engine.evaluating():
-            return np.concatenate([scores for _, scores in scored(engine, task.examples())])
+        task.prepare(tokenizer, runner.model.spec)
+        return np.concatenate([scores for _, scores in scored(runner, task.examples())])
 
+    ours(first(8)[0])  # to warm up
     totals = np.zeros(3)
     for name, task in zip(args.tasks, first(args.rows), strict=True):
         questions = list(task.questions())

@@ -22,13 +22,13 @@ PLANS = [*(f"shard=2,shard_stage={stage}" for stage in (1, 2, 3)), "tensor=2", "
 
 class Holdings:
     def check(self, trainer) -> None:
-        self.before, self.estimate = psutil.Process().memory_info().rss, trainer.engine.chosen.peak_memory_bytes
+        self.before, self.estimate = psutil.Process().memory_info().rss, trainer.plan.peak_memory_bytes
 
     def on_step(self, trainer, metrics) -> None:
         import torch
 
         from tunekit import world
-        from tunekit.parallel.device_memory import release_freed_memory
+        from tunekit.ops.device_memory import release_freed_memory
 
         if trainer.step < 2:
             return

@@ -27,6 +27,10 @@ def _isolated(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    yield
+    for path in tmp_path.glob("*.py"):  # a user's modules, whose names another test may use
+        sys.modules.pop(path.stem, None)
 
 
 @pytest.fixture(scope="session")
@@ -57,5 +61,7 @@ def smollm2():
 
 def pytest_collection_modifyitems(items):
     for item in items:
+        if "long" in item.keywords and not os.environ.get("TUNEKIT_LONG"):
+            item.add_marker(pytest.mark.skip(reason="set TUNEKIT_LONG=1"))
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

@@ -9,9 +9,22 @@ if TYPE_CHECKING:
     from tunekit.errors import UserError
     from tunekit.launch import load_config
     from tunekit.plan import Plan
+    from tunekit.recipe_parts import run_folder, standard_hooks
     from tunekit.training.trainer import Trainer
 
-__all__ = ["Batch", "Config", "Example", "Plan", "TokenSequence", "Trainer", "UserError", "instantiate", "load_config"]
+__all__ = [
+    "Batch",
+    "Config",
+    "Example",
+    "Plan",
+    "TokenSequence",
+    "Trainer",
+    "UserError",
+    "instantiate",
+    "load_config",
+    "run_folder",
+    "standard_hooks",
+]
 
 _HOMES = {
     "Batch": "batch",
@@ -23,6 +36,8 @@ _HOMES = {
     "UserError": "errors",
     "instantiate": "config",
     "load_config": "launch",
+    "run_folder": "recipe_parts",
+    "standard_hooks": "recipe_parts",
 }
 
 

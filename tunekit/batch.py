@@ -75,6 +75,8 @@ class Batch:
     head_select: Tensor
     head_targets: Tensor
     head_index: Tensor  # [S] each target's pair
+    values: Mapping[str, Tensor] = field(default_factory=dict)  # [S] each, which an objective's `prepare` adds
+    on_cpu: Batch | None = None  # the original of a copy on a device
 
     @property
     def rows(self) -> list[Mapping[str, Any]]:
@@ -91,7 +93,10 @@ class Batch:
         moved: dict[str, Any] = {
             name: send(value, device) for name, value in values.items() if isinstance(value, Tensor)
         }
-        return replace(self, **moved)
+        return replace(self, **moved, on_cpu=self.on_cpu or self)
+
+    def with_values(self, **values: Tensor) -> Batch:
+        return replace(self, values={**self.values, **values})
 
 
 def build_batch(

@@ -9,7 +9,6 @@ from tunekit.errors import UserError, suggest
 
 CONFIGS = Path(str(files("tunekit.configs")))
 RECIPES = Path(str(files("tunekit.recipes")))
-DEFAULTS = CONFIGS / "defaults.yaml"
 SAMPLES = CONFIGS / "samples"
 
 # torchtune's names

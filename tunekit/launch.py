@@ -1,21 +1,20 @@
 """From a recipe's name and a config's name to a run that is ready to start."""
 
 import copy
-import importlib.util
 import re
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 from tunekit import bundled, world
 from tunekit.compat import torchtune
 from tunekit.compat.importing import foreign_kind
-from tunekit.config import Config, files, settings
+from tunekit.config import Config, checks, files
 from tunekit.config.node import COMPONENT, join, unread_keys
+from tunekit.config.settings import Role, Settings, default_values, keys_with
 from tunekit.disk import user_path
 from tunekit.errors import Missing, UserError, suggest
+from tunekit.recipe import Recipe
 from tunekit.recorded import recorded_settings
 from tunekit.terminal import note
 from tunekit.text import read_json
@@ -49,65 +48,45 @@ def load_config(
 
     `overrides` are `key=value` and `~key` strings. `defaults` adds a recipe's own top-level keys.
     """
-    return _load(path, overrides, defaults, world.size()).complete().announced()
+    loaded = _load(path, overrides, defaults, world.size())
+    checks.check_nodes(loaded.cfg.to_dict())
+    return loaded.complete().announced()
 
 
 def check_config(path: str | Path, overrides: Sequence[str] = (), recipe: str | None = None) -> None:
     """As `load_config`, but the paths that it looks for need not exist here."""
-    recipe = recipe or settings.recipe_for(_read(bundled.find_config(str(path)), overrides)[1])
-    load_for(load_recipe(recipe), str(path), overrides, 1).announced()
+    recipe = recipe or checks.recipe_for(_read(bundled.find_config(str(path)), overrides)[1])
+    load_for(Recipe(recipe), str(path), overrides, 1).announced()
 
 
-def load_for(recipe: ModuleType, config: str, overrides: Iterable[str], processes: int) -> Loaded:
+def load_for(recipe: Recipe, config: str, overrides: Iterable[str], processes: int) -> Loaded:
     """The config as the recipe would get it in a run of so many processes."""
-    path = Path(str(recipe.__file__))
-    name = path.stem if path.parent == bundled.RECIPES else None
-    return _load(config, overrides, getattr(recipe, "DEFAULTS", None), processes, name)
-
-
-def load_recipe(name: str) -> ModuleType:
-    path = bundled.find_recipe(name)
-    spec = importlib.util.spec_from_file_location(f"tunekit_recipe_{path.stem}", path)
-    if spec is None or spec.loader is None:
-        raise UserError(f"{path} is not a recipe. A recipe is a .py file; a config goes after --config.")
-    if path.parent != bundled.RECIPES:
-        sys.path.append(str(path.parent.resolve()))  # like any script, it may import its neighbours
-    recipe = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(recipe)
-    except ModuleNotFoundError as error:
-        if error.name != "torchtune":
-            raise
-        raise UserError(
-            f"{path} is one of torchtune's recipes, which need torchtune. Run its config with the bundled recipe of "
-            "the same name, or carry your changes over to a copy: `tunekit cp lora_single_device .`"
-        ) from error
-    if not callable(getattr(recipe, "build", None)):
-        raise UserError(f"{path} has no function build(cfg). `tunekit cp lora_single_device .` gives one to edit.")
-    return recipe
+    loaded = _load(config, overrides, recipe.defaults, processes, recipe)
+    checks.check_nodes(loaded.cfg.to_dict())
+    return loaded
 
 
 def build(recipe_name: str, config: str, overrides: Iterable[str]) -> Any:
     """What the recipe builds from the config. A setting that would be ignored is an error."""
-    recipe = load_recipe(recipe_name)
-    return build_loaded(recipe_name, recipe, load_for(recipe, config, overrides, world.size()))
+    recipe = Recipe(recipe_name)
+    return build_loaded(recipe, load_for(recipe, config, overrides, world.size()))
 
 
-def build_loaded(recipe_name: str, recipe: ModuleType, loaded: Loaded) -> Any:
+def build_loaded(recipe: Recipe, loaded: Loaded) -> Any:
     cfg = Config({key: value for key, value in loaded.complete().announced().to_dict().items() if key != "autotune"})
     if world.size() > 1:  # each process has drawn its own
         cfg = Config(cfg.to_dict() | world.gathered(cfg.pick("output_dir", "global_batch_size", *_DRAWN))[0])
-    run = recipe.build(cfg)
+    run = recipe.module.build(cfg)
     if not callable(getattr(run, "run", None)):
-        raise UserError(f"build(cfg) in {recipe_name} must return a Trainer, or something else with a run() method.")
+        raise UserError(f"build(cfg) in {recipe.name} must return a Trainer, or something else with a run() method.")
     if world.size() > 1 and not hasattr(run, "engine"):
-        raise UserError(f"{recipe_name} runs in one process. Remove the flags before it.")
+        raise UserError(f"{recipe.name} runs in one process. Remove the flags before it.")
     if ignored := loaded.chosen.intersection(unread_keys(cfg)):
-        raise UserError(f"The recipe {recipe_name} never reads '{min(ignored)}'. Remove it, or read it in the recipe.")
-    if surprise := _what_is_trained(Path(recipe_name).name, run):
+        raise UserError(f"The recipe {recipe.name} never reads '{min(ignored)}'. Remove it, or read it in the recipe.")
+    if surprise := _what_is_trained(Path(recipe.name).name, run):
         note(surprise)
-    if hasattr(folder := getattr(run, "folder", None), "recipe"):
-        folder.recipe = recipe_name  # type: ignore[union-attr]  # for the command that resumes
+    if hasattr(getattr(run, "folder", None), "recipe"):
+        run.folder.recipe, run.folder.variables = recipe.name, set(unread_keys(cfg))
     return run
 
 
@@ -125,7 +104,7 @@ def _what_is_trained(recipe_name: str, run: Any) -> str | None:
 def _defaults(recipe_defaults: Mapping[str, Any] | None) -> dict[str, Any]:
     if not isinstance(recipe_defaults, Mapping | None):
         raise UserError("A recipe's DEFAULTS must be a dict of its own top-level keys and their values.")
-    return files.read_yaml(bundled.DEFAULTS) | copy.deepcopy(dict(recipe_defaults or {}))
+    return default_values() | copy.deepcopy(dict(recipe_defaults or {}))
 
 
 def _read(path: Path, overrides: Iterable[str]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -145,8 +124,9 @@ def _load(
     overrides: Iterable[str],
     recipe_defaults: Mapping[str, Any] | None,
     processes: int,
-    bundled_recipe: str | None = None,
+    recipe: Recipe | None = None,
 ) -> Loaded:
+    bundled_recipe = recipe.path.stem if recipe and recipe.is_bundled else None
     path, defaults = bundled.find_config(str(name)), _defaults(recipe_defaults)
     written, values = _read(path, overrides)
     overridden = {key for key in values if values[key] != written.get(key)}
@@ -161,19 +141,21 @@ def _load(
             "${base_model}. Remove it, and name the model under model, tokenizer and checkpointer."
         )
 
+    if recipe and not recipe.is_bundled:
+        recipe.module  # noqa: B018  # it may register a resolver, or have components beside its file
     values, notes = torchtune.translate(values, defaults, str(path)) if foreign else (values, [])
-    native, missing = files.resolve(settings.with_defaults(values, defaults), str(path))
+    native, missing = files.resolve(checks.with_defaults(values, defaults), str(path))
     if native["load_path"]:
         native |= _drawn(native, user_path(str(native["load_path"])).resolve().parent.parent)
     if native["resume_from_checkpoint"]:
         if "output_dir" not in overridden and path.name == "config.yaml" and recorded_settings(path.parent):
             native["output_dir"] = str(path.parent)  # a run's own config, wherever the folder is now
         native |= _drawn(native, user_path(str(native["output_dir"])))
-    cfg = settings.settle({key: value for key, value in native.items() if key in defaults}, processes)
+    cfg = checks.settle({key: value for key, value in native.items() if key in defaults}, processes)
     notes = [*notes, *_outranked(cfg.to_dict(), values, overridden, processes)]
     chosen = {key for key, value in values.items() if key in defaults and value != defaults[key]}
     drawn = {key for key in _DRAWN if native[key] is None}
-    return Loaded(cfg, chosen - variables - settings.CONSUMED, drawn, notes, missing)
+    return Loaded(cfg, chosen - variables - {*keys_with(Role.CONSUMED)}, drawn, notes, missing)
 
 
 def _drawn(values: dict[str, Any], run: Path) -> dict[str, Any]:
@@ -198,8 +180,8 @@ def _check_keys(values: dict[str, Any], defaults: dict[str, Any], also_legal: se
     for key in (key for key in values if key not in legal):
         if owner := next((name for name, node in values.items() if isinstance(node, dict) and key in node), None):
             raise UserError(f"Unknown key '{key}'. Did you mean '{owner}.{key}'?")
-    settings.check_keys(values, legal)
-    for key in defaults.keys() - settings.TYPES.keys():
+    checks.check_keys(values, legal)
+    for key in defaults.keys() - Settings.model_fields.keys():
         _check_section(values.get(key), defaults[key], key)
 
 
@@ -218,7 +200,7 @@ def _outranked(settled: dict[str, Any], given: dict[str, Any], overridden: set[s
     # Someone who resumes cannot change it.
     knows = "global_batch_size" in overridden or settled["resume_from_checkpoint"]
     meant = _FACTORS & (overridden if knows else given.keys())
-    if meant and settled["global_batch_size"] != settings.implied_batch_size(settled, processes):
+    if meant and settled["global_batch_size"] != checks.implied_batch_size(settled, processes):
         yield (
             f"A step has global_batch_size={settled['global_batch_size']} examples, whatever batch_size and "
             "gradient_accumulation_steps say. Set global_batch_size=null to let them decide."

@@ -1,10 +1,12 @@
-"""The processes of a run, as torch.distributed knows them. Alone, a process is the leader of a world of one."""
+"""The ranks of a run, which are its processes. Rank 0 is the leader; alone, a process leads a world of one."""
 
+import json
 import os
 import sys
 from typing import Any, TypeVar
 
 Value = TypeVar("Value")
+_MESSAGE_BYTES = 1024
 
 
 def size() -> int:
@@ -35,6 +37,23 @@ def gathered(value: Value) -> list[Value]:
     if distributed := _joined():
         distributed.all_gather_object(values, value)
     return values
+
+
+def gathered_json(value: Any, room: int = _MESSAGE_BYTES) -> list[Any]:
+    """As `gathered`, for a small value that JSON can hold: it takes one collective, and nothing is pickled.
+
+    A plain all-reduce would not do, since a rank without rows does not know the names of the others' figures.
+    """
+    if size() == 1:
+        return [value]
+    torch, text = sys.modules["torch"], json.dumps(value).encode()
+    message = len(text).to_bytes(8) + text[:room].ljust(room)
+    received = torch.empty(size() * len(message), dtype=torch.uint8)
+    torch.distributed.all_gather_into_tensor(received, torch.frombuffer(bytearray(message), dtype=torch.uint8))
+    messages = [row.tobytes() for row in received.view(size(), -1).numpy()]
+    if (longest := max(int.from_bytes(each[:8]) for each in messages)) > room:
+        return gathered_json(value, longest)
+    return [json.loads(each[8:]) for each in messages]
 
 
 def _joined() -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tunekit.adapters.lora import AdapterSpec, LoRALinear
 from tunekit.modules.linear import Linear
-from tunekit.modules.peers import Peers
+from tunekit.modules.tensor_group import TensorParallelGroup
 from tunekit.ops.backend import Backend
 from tunekit.ops.product import blocks, product
 
@@ -21,7 +21,7 @@ class DoRALinear(LoRALinear):
     def __init__(self, base: Linear, spec: AdapterSpec) -> None:
         super().__init__(base, spec)
         self.lora_magnitude_vector = nn.Parameter(self.lora_B.new_empty(self.out_features))
-        self.row_holders = Peers()  # that each have some of the columns
+        self.tensor_group = TensorParallelGroup()  # whose ranks each hold some of the columns
 
     @property
     def runs_alone(self) -> bool:
@@ -35,7 +35,7 @@ class DoRALinear(LoRALinear):
     def row_norms(self, backend: Backend | None = None) -> Tensor:
         pieces = blocks(self.formatted, torch.float32, self.lora_A.shape[1], backend)
         norms = torch.cat([_norms(LoRALinear._merge(self, rows, block)) for rows, block in pieces])
-        return self.row_holders.sum(norms.square()).sqrt() if self.row_holders.size > 1 else norms
+        return self.tensor_group.sum(norms.square()).sqrt() if self.tensor_group.size > 1 else norms
 
     def multiply(self, x: Tensor, layers: Sequence[Linear], backend: Backend) -> Tensor:
         if not self.adapted:

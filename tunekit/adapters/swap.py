@@ -22,6 +22,11 @@ def adapters(model: nn.Module) -> dict[str, LoRALinear]:
     return {path: module for path, module in model.named_modules() if isinstance(module, LoRALinear)}
 
 
+def trains_only_adapters(model: nn.Module) -> bool:
+    """Whether the model stays its base wherever the adapters are switched off."""
+    return all(".lora_" in name for name, each in model.named_parameters() if each.requires_grad)
+
+
 def adapter_spec(model: nn.Module) -> AdapterSpec | None:
     return next((layer.spec for layer in adapters(model).values()), None)
 

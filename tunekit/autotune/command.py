@@ -21,6 +21,7 @@ from tunekit.config.search import Search
 from tunekit.disk import user_path
 from tunekit.errors import Suspended, UserError
 from tunekit.plan import Plan
+from tunekit.recipe import Recipe
 from tunekit.recorded import escaped
 from tunekit.terminal import console, gigabytes, note
 from tunekit.training import RunFolder
@@ -52,7 +53,7 @@ def tune(recipe: str, config: str, overrides: Sequence[str]) -> None:
 
 def _settings(recipe: str, config: str, overrides: Sequence[str]) -> dict[str, Any]:
     """Where they are those of an earlier search, they get its folder and what it drew."""
-    load = partial(launch.load_for, launch.load_recipe(recipe), config)
+    load = partial(launch.load_for, Recipe(recipe), config)
     loaded = load(overrides, world.size())
     if devices := loaded.cfg.autotune.estimate_devices:
         return load(overrides, devices).complete().announced().to_dict()

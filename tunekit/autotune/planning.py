@@ -9,7 +9,7 @@ from tunekit.autotune.space import LEVELS, Candidate, candidates
 from tunekit.autotune.survey import Estimate, Estimator
 from tunekit.config.search import Search
 from tunekit.errors import UserError
-from tunekit.parallel.layouts import USUAL_MACHINE
+from tunekit.parallel.mesh import USUAL_MACHINE
 from tunekit.parallel.planning import HEADROOM
 from tunekit.plan import DEGREES
 from tunekit.terminal import console, gigabytes, note

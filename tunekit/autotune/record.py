@@ -12,16 +12,15 @@ from typing import Any
 from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 
-from tunekit import bundled
 from tunekit.autotune.rules import Trial
 from tunekit.autotune.space import Candidate
-from tunekit.config.files import read_yaml
+from tunekit.config.settings import default_values
 from tunekit.disk import replace_text, writing
 from tunekit.errors import UserError
+from tunekit.formats import migrated, stamp
 from tunekit.recorded import escaped
 from tunekit.text import read_json
 
-FORMAT_VERSION = 1
 STATE, HISTORY, BEST, LOGS = "search.json", "history.csv", "best.yaml", "trials"
 
 
@@ -55,15 +54,12 @@ def _without_auto(identity: Mapping[str, Any]) -> dict[str, Any]:
 def read_state(folder: Path) -> State | None:
     if not (path := folder / STATE).is_file():
         return None
+    saved = migrated("search", read_json(path), path)
     try:
-        saved = read_json(path)
-        version = saved["format_version"]
-        if version == FORMAT_VERSION:
-            trials = [Trial(**each | {"candidate": Candidate(**each["candidate"])}) for each in saved["trials"]]
-            return State(_without_auto(dict(saved["identity"])), trials, saved["finished"])
-    except (KeyError, TypeError, ValueError, UserError) as error:
+        trials = [Trial(**each | {"candidate": Candidate(**each["candidate"])}) for each in saved["trials"]]
+        return State(_without_auto(dict(saved["identity"])), trials, saved["finished"])
+    except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path} is not as a search wrote it. Set output_dir to a new folder.") from error
-    raise UserError(f"{path} is from a later tunekit. Upgrade tunekit, or set output_dir to a new folder.")
 
 
 @contextmanager
@@ -86,7 +82,7 @@ def claimed(folder: Path) -> Iterator[None]:
 
 def write_state(folder: Path, state: State) -> None:
     trials = [asdict(trial) | {"candidate": trial.candidate._asdict()} for trial in state.trials]
-    saved = {"format_version": FORMAT_VERSION, "finished": state.finished, "identity": state.identity, "trials": trials}
+    saved = {**stamp("search"), "finished": state.finished, "identity": state.identity, "trials": trials}
     with writing(f"to output_dir {folder}"):
         replace_text(folder / STATE, json.dumps(saved, indent=1) + "\n")
 
@@ -122,7 +118,7 @@ def write_best(folder: Path, settings: Mapping[str, Any] | None) -> None:
 
 def as_yaml(settings: Mapping[str, Any]) -> str:
     # global_batch_size is set, so these two would only bring a note that they do not count.
-    defaults = read_yaml(bundled.DEFAULTS)
+    defaults = default_values()
     idle = [key for key in ("batch_size", "gradient_accumulation_steps") if settings[key] == defaults[key]]
     return OmegaConf.to_yaml(escaped({key: value for key, value in settings.items() if key not in idle}))
 

@@ -14,7 +14,7 @@ from tunekit.autotune.space import Candidate
 from tunekit.batch import tree_size
 from tunekit.errors import UserError
 from tunekit.ops.backend import absence, dtype_name
-from tunekit.parallel.device_memory import available_memory
+from tunekit.ops.device_memory import available_memory
 from tunekit.plan import Plan
 from tunekit.training import Evaluate
 from tunekit.training.trainer import Trainer
@@ -42,7 +42,7 @@ class Estimator:
         trainer = launch.build(recipe, config, [])
         if not isinstance(trainer, Trainer):
             raise UserError(f"{recipe} trains nothing, so there is nothing to tune.")
-        self.trainer, self._base = trainer, asdict(trainer.engine.plan)
+        self.trainer, self._base = trainer, asdict(trainer.engine.training_plan)
         self._steps = list(islice(trainer.data, -(-_SAMPLED_ROWS // trainer.data.global_batch_size)))
         self._tokens = cache(self._tokens_of)
         self.refusals: dict[tuple[int | None, ...], str] = {}
@@ -51,15 +51,14 @@ class Estimator:
         """None if the model cannot be laid out so."""
         if (layout := (*candidate.layout, candidate.shard_stage)) in self.refusals:
             return None
-        tokens, engine = self._tokens(candidate.micro_batch_size), self.trainer.engine
-        engine.plan = Plan(**candidate.plan(self._base, tokens))
-        self.trainer.rehearsal  # noqa: B018  # so that a fault of the optimizer is not blamed on the layout
+        tokens = self._tokens(candidate.micro_batch_size)
+        self.trainer.optimizer_probe  # noqa: B018  # so that a fault of the optimizer is not blamed on the layout
         try:
-            self.trainer.choose_plan()
+            plan = self.trainer.resolve(Plan(**candidate.plan(self._base, tokens)))
         except UserError as error:
             self.refusals[layout] = str(error)
             return None
-        return Estimate(tokens, engine.chosen.peak_memory_bytes)
+        return Estimate(tokens, plan.peak_memory_bytes)
 
     def _tokens_of(self, rows: int) -> int:
         """A budget that so many rows usually fit. With their mean, every other step would need one pass more."""

@@ -1,6 +1,7 @@
 """One trial, as its own processes see it: a few steps of the real run, timed, with nothing saved."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from itertools import islice
 from numbers import Real
 from statistics import fmean
@@ -10,13 +11,12 @@ from tunekit import launch, world
 from tunekit.batch import Example
 from tunekit.data import Loader
 from tunekit.errors import UserError
+from tunekit.history import Metrics
 from tunekit.ops.backend import is_out_of_memory
-from tunekit.parallel.device_memory import peak_memory
+from tunekit.ops.device_memory import peak_memory
 from tunekit.parallel.microbatches import cut
 from tunekit.parallel.replicas import deal
-from tunekit.plan import Plan, share_count
-from tunekit.training import Hook
-from tunekit.training.hook import Metrics
+from tunekit.plan import Plan, data_parallel_size
 from tunekit.training.trainer import Trainer
 
 _UNTIMED = 2
@@ -25,12 +25,11 @@ _SCANNED_ROWS = 4096
 
 def measure(recipe: str, config: str, steps: int) -> dict[str, float]:
     trainer: Trainer = launch.build(recipe, config, [])
-    trainer.data = _TrialSteps(trainer.data, trainer.engine.plan, steps)
-    stopwatch = _Stopwatch(steps)
-    trainer.hooks = [*filter(_may_change_the_step, trainer.hooks), stopwatch]
-    trainer.run()
-    if len(timed := stopwatch.timed) < steps:
-        raise UserError(f"A hook ended the trial after {trainer.step} step(s). Remove it for the search.")
+    trainer.source.loader = _TrialSteps(trainer.data, trainer.engine.training_plan, steps)
+    trainer.hooks = list(filter(_may_change_the_step, trainer.hooks))
+    with ExitStack() as resources:
+        trainer.start(trainer.load(resources))
+        timed = [_checked_step(trainer) for _ in range(_UNTIMED + steps)][_UNTIMED:]
     shared = [name for name in timed[0] if all(isinstance(each.get(name), Real) for each in timed)]
     means = {name: fmean(each[name] for each in timed) for name in shared if name != "step"}
     rows = fmean(len(trainer.data[_UNTIMED + number]) for number in range(steps))
@@ -49,9 +48,19 @@ def ran_out_of_memory(error: BaseException | None) -> bool:
 
 
 def _may_change_the_step(hook: Any) -> bool:
-    """tunekit's own hooks validate, report and save, and so do those that only the leader calls."""
-    is_ours = any(kind.__module__.startswith("tunekit.") for kind in type(hook).__mro__ if kind is not Hook)
-    return not is_ours and not getattr(hook, "leader_only", False)
+    return getattr(hook, "in_trials", True) and not getattr(hook, "leader_only", False)
+
+
+def _checked_step(trainer: Trainer) -> Metrics:
+    number, plan = trainer.step + 1, trainer.runner.plan
+    trainer.train_step()
+    if trainer.step != number:
+        raise UserError(f"A hook ended the trial after {trainer.step} step(s). Remove it for the search.")
+    if trainer.runner.plan != plan:
+        raise UserError(f"Out of memory in step {number}, which then ran again with a smaller plan.")
+    if trainer.metrics.get("skipped"):  # a step without an update has neither its time nor its memory
+        raise UserError(f"The loss or its gradient was not finite in step {number}.")
+    return trainer.metrics
 
 
 class _TrialSteps(Loader):
@@ -73,29 +82,10 @@ def _fullest_step(data: Loader, plan: Plan) -> list[Example]:
     """Of the run's early steps and one with its longest row, that with the largest micro-batch."""
 
     def largest(step: Sequence[Example]) -> int:
-        shares = deal(step, share_count(plan, world.size()), plan.share_prefixes)
+        shares = deal(step, data_parallel_size(plan, world.size()), plan.share_prefixes)
         budget = plan.microbatch_tokens or 1
         return max(each.tokens for share in shares if share for each in cut(share, budget, plan.share_prefixes))
 
     longest = [data.dataset[int(data.dataset.entries[key].argmax())] for key in ("tokens", "longest")]
     early = list(islice(data, -(-_SCANNED_ROWS // data.global_batch_size)))
     return max([*([row, *early[0][1:]] for row in longest), *early], key=largest)
-
-
-class _Stopwatch(Hook):
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
-        self.timed: list[Metrics] = []
-
-    def on_start(self, trainer: Trainer) -> None:
-        self._chosen = trainer.engine.chosen
-
-    def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
-        if trainer.engine.chosen != self._chosen:
-            raise UserError(f"Out of memory in step {trainer.step}, which then ran again with a smaller plan.")
-        if metrics.get("skipped"):  # a step without an update has neither its time nor its memory
-            raise UserError(f"The loss or its gradient was not finite in step {trainer.step}.")
-        if trainer.step > _UNTIMED:
-            self.timed.append(metrics)
-        if len(self.timed) == self._steps or trainer.stopping:
-            trainer.suspend()  # unlike the end of a run, this has no hook write its results

@@ -11,12 +11,12 @@ from tunekit.adapters.lora import AdapterSpec
 from tunekit.adapters.swap import adapter_spec, adapters
 from tunekit.checkpoint.weights import WeightFiles, stored_name, write_tensors
 from tunekit.errors import UserError
+from tunekit.formats import migrated, stamp
 from tunekit.models.decoder import Decoder
 from tunekit.text import read_json, write_json
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _NF4 = "base_quantization.json"  # a file of its own, since PEFT warns of keys that it does not know
-_NF4_VERSION = 1
 _UNSUPPORTED = ("rank_pattern", "alpha_pattern", "modules_to_save")
 _TENSOR_NAMES = {"lora_A": "lora_A.weight", "lora_B": "lora_B.weight", "lora_magnitude_vector": "lora_magnitude_vector"}
 
@@ -39,7 +39,7 @@ def write_adapter(model: Decoder, folder: Path, base: str, fetch: Callable[[str]
     write_json(folder / CONFIG, config)
     write_tensors(folder / WEIGHTS, {key: fetch(name) for name, key in file_keys(model, stored=True).items()})
     if model.quantised:
-        write_json(folder / _NF4, {"format_version": _NF4_VERSION, "type": "nf4"})
+        write_json(folder / _NF4, {**stamp("base_quantization"), "type": "nf4"})
 
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
@@ -62,8 +62,8 @@ def spec_of(config: dict[str, Any]) -> AdapterSpec:
 
 def needs_nf4(folder: Path) -> bool:
     """Whether the adapter was trained on a quantised base."""
-    if (found := (folder / _NF4).is_file()) and read_json(folder / _NF4).get("format_version", 1) > _NF4_VERSION:
-        raise UserError(f"{folder / _NF4} is from a later tunekit. Upgrade tunekit.")
+    if found := (folder / _NF4).is_file():
+        migrated("base_quantization", read_json(folder / _NF4), folder / _NF4)
     return found
 
 

@@ -18,10 +18,10 @@ from tunekit import world
 from tunekit.checkpoint.pieces import Box, assemble, sources
 from tunekit.checkpoint.weights import WeightFiles, write_tensors
 from tunekit.errors import UserError
+from tunekit.formats import migrated, stamp
 from tunekit.terminal import warn
 from tunekit.text import read_json, write_json
 
-FORMAT_VERSION = 2
 UNSHARDED = "_unsharded"  # the `kind` of a checkpoint that is never in pieces
 _STATE, _TENSORS, _CHECKSUMS = "state.json", "state.safetensors", "checksums.json"
 
@@ -43,7 +43,7 @@ def saved_checkpoints(run: Path) -> list[tuple[int, Path]]:
 
 def write_state(folder: Path, state: dict[str, Any], known: Mapping[str, str] | None = None) -> None:
     """Add the state to a folder, and then the checksums of all that it holds, of which some may be `known`."""
-    _write_packed(folder / _STATE, {"format_version": FORMAT_VERSION, **state})
+    _write_packed(folder / _STATE, {**stamp("checkpoint"), **state})
     others = (path for path in folder.iterdir() if path.name not in (known or {}))
     write_json(folder / _CHECKSUMS, dict(sorted({**checksums(others), **(known or {})}.items())))
 
@@ -68,9 +68,7 @@ def read_optimizer(folder: Path, wanted: Mapping[str, Box], shapes: Mapping[str,
 
 def read_state(folder: Path, *keys: str) -> dict[str, Any]:
     """Only `keys` of the state; by default, all but the optimizer's."""
-    state = read_json(folder / _STATE)
-    if (version := state.pop("format_version")) > FORMAT_VERSION:
-        raise UserError(f"{folder} has checkpoint format {version}, from a later tunekit. Upgrade tunekit.")
+    state = migrated("checkpoint", read_json(folder / _STATE), folder)
     files = WeightFiles(folder, [_TENSORS])
     return {key: _unpack(state[key], files) for key in keys or state.keys() - {"optimizer"}}
 

@@ -71,31 +71,34 @@ def check(
 ) -> None:
     """Show what a run would learn and cost, without loading the weights."""
     from tunekit import launch
-    from tunekit.cli import inputs
-    from tunekit.export import Export
-    from tunekit.preflight import display
-    from tunekit.preflight.duration import training_seconds
-    from tunekit.preflight.report import examine
-    from tunekit.training.trainer import Trainer
+    from tunekit.recipe import Recipe
 
     with redirect_stdout(sys.stderr) if as_json else nullcontext():  # a user's own components may print
-        module = launch.load_recipe(recipe)
-        loaded = launch.load_for(module, config, overrides, 1)
+        loaded = launch.load_for(module := Recipe(recipe), config, overrides, 1)
+        # Only now, so that a mistake in the config is reported before torch is imported.
+        from tunekit.cli import inputs
+        from tunekit.export import Export
+        from tunekit.preflight import display
+        from tunekit.preflight.duration import training_seconds
+        from tunekit.preflight.report import examine
+        from tunekit.training.trainer import Trainer
+
         missing = inputs.missing_evaluation(loaded.cfg)
     if (absent := inputs.missing_data(loaded)) and loaded.cfg.get("model"):
         inputs.show_without_data(loaded.cfg, absent + missing, as_json=as_json)
         return
     with redirect_stdout(sys.stderr) if as_json else nullcontext():
-        trainer = launch.build_loaded(recipe, module, loaded)
+        trainer = launch.build_loaded(module, loaded)
         if not isinstance(trainer, Trainer):
             raise UserError(f"{recipe} trains nothing, so there is nothing to check. Use `tunekit validate`.")
         if card:
-            trainer.engine.assume(CARDS[card])
-        trainer.choose_plan()
+            trainer.engine = replace(trainer.engine, assumed_card=CARDS[card])
+        plan = trainer.resolve()
         for hook in trainer.hooks:
             if isinstance(hook, Export):
-                hook.check_needs(trainer)
-        report = replace(examine(trainer, download=False), missing=missing, training_seconds=training_seconds(trainer))
+                hook.check_needs(trainer, plan)
+        report = examine(trainer, plan, download=False)
+        report = replace(report, missing=missing, training_seconds=training_seconds(trainer, plan))
     if dump:
         _dump(trainer, dump)
     if as_json:

@@ -11,15 +11,15 @@ from tunekit import bundled
 from tunekit.compat import olive, olmo, paddle, torchtune
 from tunekit.compat.reading import Ledger, Section, read_settings
 from tunekit.config import files
+from tunekit.config.checks import recipe_for
 from tunekit.config.node import leaves
-from tunekit.config.settings import CONFIG_VERSION, recipe_for
+from tunekit.config.settings import default_values
 from tunekit.errors import UserError
+from tunekit.formats import VERSIONS
 from tunekit.plan import DEGREES
+from tunekit.recipe import Recipe
 from tunekit.terminal import printable
 from tunekit.text import read_text
-
-# Keys of torchtune's that a recipe reads, and that a config may refer to as well
-_RECIPES_OWN = {"distill": {"kd_ratio"}, "generate": {"prompt", "max_new_tokens", "temperature", "top_k"}}
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Imported:
         # Split first, so that no kind of line break can end a comment.
         lines = [line for text in (heading, *self.notes) for line in textwrap.wrap(" ".join(text.split()), 118)]
         comments = "".join(f"# {printable(line)}\n" for line in lines)
-        return f"{comments}\n{OmegaConf.to_yaml({'config_version': CONFIG_VERSION, **self.config})}"
+        return f"{comments}\n{OmegaConf.to_yaml({'config_version': VERSIONS['config'], **self.config})}"
 
 
 def foreign_kind(values: dict[str, Any]) -> str | None:
@@ -76,9 +76,11 @@ def import_file(path: Path) -> Imported:
 
 def _from_torchtune(values: dict[str, Any], path: Path) -> Imported:
     torchtune.own_keys(values)  # refuses what is not supported
-    recipe, defaults = recipe_for(values), files.read_yaml(bundled.DEFAULTS)
+    recipe, defaults = recipe_for(values), default_values()
     native, notes = torchtune.translate(values, defaults, str(path))
-    used_up = files.variables(values) - defaults.keys() - _RECIPES_OWN.get(recipe, set())  # the user's variables
+    used_up = (
+        files.variables(values) - defaults.keys() - (Recipe(str(bundled.RECIPES / recipe)).defaults or {}).keys()
+    )  # the user's variables
     config = {key: value for key, value in native.items() if key not in used_up}
     degrees = [value for keys, value in leaves(native.get("plan")) if set(keys) & set(DEGREES)]
     several = "--nproc" in read_text(path) or set(degrees) - {None, 1}  # torchtune's give their command in a comment

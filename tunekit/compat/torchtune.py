@@ -9,8 +9,8 @@ from tunekit.compat import torchtune_data, torchtune_models, torchtune_training
 from tunekit.compat.torchtune_keys import top_level
 from tunekit.compat.torchtune_rule import Node, Rule
 from tunekit.config import files
+from tunekit.config.checks import recipe_for
 from tunekit.config.node import COMPONENT, join, leaves
-from tunekit.config.settings import recipe_for
 from tunekit.errors import UserError, suggest
 from tunekit.recorded import escaped
 

@@ -12,8 +12,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, MissingMandatoryValue, OmegaConfBaseException
 
 from tunekit import bundled
-from tunekit.config import settings
+from tunekit.config.checks import COMPONENTS, RECIPE_COMPONENTS
 from tunekit.config.node import COMPONENT, leaves
+from tunekit.config.settings import Settings
 from tunekit.disk import user_path
 from tunekit.errors import UserError, suggest
 from tunekit.text import read_text
@@ -23,7 +24,7 @@ MAX_YAML_DEPTH = 32
 _TOO_DEEP = f"is nested more than {MAX_YAML_DEPTH} levels deep. Flatten it."
 
 # Their values stay as written, so that a folder may be named 1e3.
-_TEXT_KEYS = frozenset(key for key, annotation in settings.TYPES.items() if annotation in (str, str | None))
+_TEXT_KEYS = frozenset(key for key, field in Settings.model_fields.items() if field.annotation in (str, str | None))
 _TAG = "tag:yaml.org,2002:"
 # OmegaConf's types, less YAML 1.1's odd numbers: it reads 010 as 8, 12:30 as 750 and 2024_01 as 202401.
 _PLAIN_TYPES = {
@@ -112,7 +113,7 @@ def _is_literal(value: Any) -> bool:
 
 def _expanded(key: str, value: Any) -> Any:
     """Under a key that holds components, a dotted path alone is a component with no arguments."""
-    if key not in settings.COMPONENTS and key not in settings.RECIPE_COMPONENTS:
+    if key not in COMPONENTS and key not in RECIPE_COMPONENTS:
         return value
     if isinstance(value, list):
         return [_expanded(key, item) for item in value]

@@ -1,12 +1,14 @@
 """A resolved config, as recipes read it."""
 
 import copy
-from collections.abc import Iterator, Mapping
-from typing import Any
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from tunekit.errors import UserError, suggest
 
 COMPONENT = "_component_"
+Result = TypeVar("Result")
 
 
 class MissingKeyError(UserError, AttributeError, KeyError):
@@ -52,6 +54,19 @@ class Config(Mapping[str, Any]):
     def pick(self, *keys: str) -> dict[str, Any]:
         """Some keys with their values, to pass on as keyword arguments."""
         return {key: self[key] for key in keys}
+
+    def call(self, function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
+        """Call a function or a class. Its parameters that are not given here take the keys of the same names."""
+        signature = inspect.signature(function)
+        given = signature.bind_partial(*args, **kwargs).arguments
+        named = [
+            each
+            for each in signature.parameters.values()
+            if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+        ]
+        return function(
+            *args, **kwargs, **self.pick(*(each.name for each in named if each.name in self._values.keys() - given))
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """A copy made of plain dicts and lists."""

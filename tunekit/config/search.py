@@ -1,9 +1,9 @@
-"""The settings under `autotune`. configs/defaults.yaml describes each, and holds its default."""
+"""The settings under `autotune`."""
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal
 
 from annotated_types import Ge, Gt, Le
 from pydantic import ByteSize
@@ -25,27 +25,47 @@ _MINIMIZED = ("seconds", "loss", "peak_memory_bytes")
 
 @dataclass(frozen=True, kw_only=True)
 class Search:
-    # Each is "auto", a list, or a mapping with `min` or `max`.
-    replicate: Any
-    shard: Any
-    shard_stage: Any
-    tensor: Any
-    pipeline: Any
-    micro_batch_size: Any
-    recompute: Any
+    __pydantic_config__: ClassVar[Any] = {"use_attribute_docstrings": True}
 
-    invalid_strategy: list[str]
-    schedule_prior: list[str]
-    need_baseline: bool
-    metric: str
-    direction: Literal["maximize", "minimize"] | None
-    trial_steps: _Count
-    task_limit: _Count
-    max_time_per_task: Any
-    max_search_time: Any
-    memory_limit: ByteSize | None
-    run_best: bool
-    estimate_devices: Annotated[int, Gt(0), Le(2**16)] | None
+    replicate: Any = "auto"
+    """Divisors of the number of processes."""
+    shard: Any = "auto"
+    """Divisors of the number of processes."""
+    shard_stage: Any = "auto"
+    """1, 2 or 3; only 1 beside a pipeline."""
+    tensor: Any = "auto"
+    """Divisors of the processes on one machine."""
+    pipeline: Any = "auto"
+    """Divisors of the number of processes."""
+    micro_batch_size: Any = "auto"
+    """Rows in one pass. It becomes the `plan.microbatch_tokens` that so many of your rows fit nine times in ten."""
+    recompute: Any = "auto"
+    """`none`, `product`, `attention` or `layer`."""
+    invalid_strategy: list[str] = field(default_factory=list)
+    """[Patterns](autotune.md#patterns) to leave out, such as `stage3_mp*`."""
+    schedule_prior: list[str] = field(default_factory=list)
+    """Patterns to try first, in this order."""
+    need_baseline: bool = False
+    """Starts with the leanest plan, and then goes from large micro-batches to small. It takes more trials."""
+    metric: str = "samples_per_second"
+    """Or `tokens_per_second`, `peak_memory_bytes`, or the mean of a step's metric, such as `seconds` or one that your
+    hook adds."""
+    direction: Literal["maximize", "minimize"] | None = None
+    """`maximize` or `minimize`. Null minimizes `seconds`, `loss` and `peak_memory_bytes`."""
+    trial_steps: _Count = 3
+    """Timed steps. Raise it where steps are short or the machine is busy."""
+    task_limit: _Count = 100
+    """Trials in all."""
+    max_time_per_task: Any = "30m"
+    """A trial that takes longer, loading included, is ended and has failed."""
+    max_search_time: Any = None
+    """No trial starts once the trials have taken this long."""
+    memory_limit: ByteSize | None = None
+    """For each device, or each process on a CPU: `24GB`, `80GiB`. Null is what is free."""
+    run_best: bool = False
+    """Goes on to train with the winner."""
+    estimate_devices: Annotated[int, Gt(0), Le(2**16)] | None = None
+    """Runs nothing, and [lists what would fit](autotune.md#planning-without-the-hardware) so many devices."""
 
     def allows(self, dimension: str, value: Any) -> bool:
         wanted = getattr(self, dimension)

@@ -11,10 +11,9 @@ from tunekit.batch import Example
 from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.errors import Missing, UserError
 from tunekit.models.spec import ModelSpec
-from tunekit.parallel import Engine
+from tunekit.parallel.runner import Runner
 from tunekit.terminal import console, printable
 
-PREFIX = "eval/"  # of every evaluator's metrics
 Count = Annotated[int, Gt(0)]
 Label = Annotated[str, MinLen(1)]
 
@@ -37,8 +36,8 @@ class Evaluator(ABC):
         """Some of the examples, to choose a plan by."""
 
     @abstractmethod
-    def measure(self, engine: Engine) -> dict[str, float]:
-        """Every process calls this inside `engine.evaluating()`, and gets the same result."""
+    def measure(self, runner: Runner) -> dict[str, float]:
+        """Every rank calls this, and gets the same result."""
 
 
 class Suite:
@@ -70,13 +69,12 @@ class Suite:
             )
         return fingerprints
 
-    def measure(self, engine: Engine) -> dict[str, float]:
+    def measure(self, runner: Runner) -> dict[str, float]:
         """Results are printed as they come, since a long list takes minutes."""
         results: dict[str, float] = {}
         width = max(len(name) for each in self.evaluators for name in each.names)
         for evaluator in self.evaluators:
-            with engine.evaluating():
-                measured = evaluator.measure(engine)
+            measured = evaluator.measure(runner)
             for name, value in measured.items():
                 console.print(f"  {printable(name):<{max(width, *map(len, measured))}}  {value:.4f}")
             results |= measured

@@ -18,11 +18,12 @@ from tunekit.batch import Example
 from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.disk import user_path
 from tunekit.errors import Missing, UserError, suggest
-from tunekit.evaluation.evaluator import PREFIX, Count, Evaluator, Label
+from tunekit.evaluation.evaluator import Count, Evaluator, Label
 from tunekit.evaluation.offline import offline_unless_the_hub_answers
 from tunekit.evaluation.scoring import continuation
+from tunekit.history import EVAL_PREFIX
 from tunekit.models.spec import ModelSpec
-from tunekit.parallel import Engine
+from tunekit.parallel.runner import Runner
 from tunekit.text import read_text
 
 _TRIED_ROWS = 16
@@ -49,7 +50,7 @@ class LMEval(Evaluator):
         self._tasks = tasks if isinstance(tasks, list) else [tasks]
         if not self._tasks:
             raise UserError(f"The evaluator {label} has no tasks. List some under its `tasks`.")
-        self.names = [f"{PREFIX}{label}/{task}" for task in self._tasks]
+        self.names = [f"{EVAL_PREFIX}{label}/{task}" for task in self._tasks]
         self._label, self._shots, self._limit = label, num_fewshot, limit
         self._folders = [] if include_path is None else [user_path(include_path)]
         self._prompting = {"apply_chat_template": apply_chat_template, "fewshot_as_multiturn": apply_chat_template}
@@ -62,7 +63,7 @@ class LMEval(Evaluator):
     def prepare(self, tokenizer: ChatTokenizer, spec: ModelSpec) -> str:
         from tunekit.evaluation.harness_model import HarnessModel
 
-        self._model, self._sample = HarnessModel(tokenizer, spec.context), []
+        self._model, self._sample = HarnessModel(tokenizer, spec.context, SEED), []
         digest = xxhash.xxh3_128(str(self._limit).encode())
         for name, task in self._loaded[0]["tasks"].items():
             for cause in (cause for flag, cause in _UNSUPPORTED.items() if getattr(task, flag, False)):
@@ -85,10 +86,10 @@ class LMEval(Evaluator):
     def sample(self) -> list[Example]:
         return self._sample
 
-    def measure(self, engine: Engine) -> dict[str, float]:
+    def measure(self, runner: Runner) -> dict[str, float]:
         from lm_eval.evaluator import evaluate
 
-        self._model.engine = engine
+        self._model.runner = runner
         with self._seeded():
             found = evaluate(
                 lm=self._model,
@@ -99,7 +100,7 @@ class LMEval(Evaluator):
                 **self._prompting,
             )
         return {
-            f"{PREFIX}{self._label}/{task}/{metric.removesuffix(',none')}": float(value)
+            f"{EVAL_PREFIX}{self._label}/{task}/{metric.removesuffix(',none')}": float(value)
             for task, metrics in found["results"].items()
             for metric, value in metrics.items()
             if "," in metric and isinstance(value, Real)  # a metric's name ends in its filter's

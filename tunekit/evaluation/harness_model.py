@@ -1,6 +1,6 @@
 """tunekit's model as lm-evaluation-harness calls it. Import this only when needed, since that is an extra.
 
-To the harness each process is the only one. All put the same requests to the engine, which shares them out.
+To the harness each process is the only one. All put the same requests to the runner, which shares them out.
 """
 
 import json
@@ -19,13 +19,11 @@ from tunekit.batch import Batch, Example
 from tunekit.data.chats.template import PROBE
 from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.errors import UserError
-from tunekit.evaluation.harness import SEED
 from tunekit.evaluation.scoring import continuation, scored
-from tunekit.generation.generator import Generator
 from tunekit.generation.sampling import Sampling
 from tunekit.losses import Objective
 from tunekit.modules.head import target_log_probs
-from tunekit.parallel import Engine
+from tunekit.parallel.runner import Runner
 from tunekit.terminal import note
 
 _TOGETHER = 16  # requests with one context, which stay in one micro-batch
@@ -45,13 +43,13 @@ class _WithMisses(Objective):
 class HarnessModel(TemplateLM):
     """Tokenises as the harness's own Hugging Face model does."""
 
-    engine: Engine
+    runner: Runner
     tokenizer_name = "tunekit"  # names a cache of prompts, which is not used
 
-    def __init__(self, tokenizer: ChatTokenizer, limit: int) -> None:
+    def __init__(self, tokenizer: ChatTokenizer, limit: int, seed: int) -> None:
         super().__init__()
         self._tokenizer, self._vocabulary, self._limit = tokenizer, tokenizer.vocabulary, limit
-        self._special = set(self._vocabulary.special.values())
+        self._special, self._seed = set(self._vocabulary.special.values()), seed
 
     @property
     def eot_token_id(self) -> int:
@@ -92,7 +90,7 @@ class HarnessModel(TemplateLM):
                     start = context or [self.prefix_token_id]  # it may have been all white space
                     yield Example([continuation(start, requests[number][2], self._limit) for number in some])
 
-        sums = (pair for _, pairs in scored(self.engine, examples(), _WithMisses()) for pair in pairs.tolist())
+        sums = (pair for _, pairs in scored(self.runner, examples(), _WithMisses()) for pair in pairs.tolist())
         found = {number: (score, not misses) for number, (score, misses) in zip(order, sums, strict=True)}
         return [found[number] for number in range(len(requests))]
 
@@ -104,7 +102,7 @@ class HarnessModel(TemplateLM):
                     yield Example([continuation(context, targets, self._limit)], {"request": number})
 
         totals = [0.0] * len(requests)
-        for window, sums in scored(self.engine, windows()):
+        for window, sums in scored(self.runner, windows()):
             totals[window.row["request"]] += float(sums[0])
         return totals
 
@@ -120,21 +118,19 @@ class HarnessModel(TemplateLM):
         return [replies[number] for number in range(len(requests))]
 
     def _generate(self, texts: Sequence[str], options: dict[str, Any]) -> list[str]:
-        engine, sampling, until = self.engine, _sampling(options), list(filter(None, options["until"]))
+        runner, sampling, until = self.runner, _sampling(options, self._seed), list(filter(None, options["until"]))
         if (room := self._limit - sampling.max_new_tokens) < 1:
             raise UserError(
                 f"An lm-eval task generates up to {sampling.max_new_tokens:,} tokens, and the model takes only "
                 f"{self._limit:,}. Lower max_gen_toks in a copy of the task's file."
             )
         # The parts of a split model work together, and sampled replies must not depend on the number of processes.
-        count = 1 if engine.chosen.split or sampling.temperature else world.size()
+        count = 1 if runner.mesh.split or sampling.temperature else world.size()
         prompts = [
             self.tok_encode(text)[-room:] or [self.prefix_token_id] for text in texts[world.rank() % count :: count]
         ]
-        generator = Generator(engine.model, engine.backend, self._tokenizer, _forward=engine.infer)
-        with engine.placement.computing():
-            replies = generator.continue_ids(prompts, sampling, _enough=lambda ids: self._holds(ids, until))
-            parts = world.gathered([self._text(reply.tokens) for reply in replies])
+        replies = runner.generate(prompts, sampling, self._tokenizer, enough=lambda ids: self._holds(ids, until))
+        parts = world.gathered([self._text(reply.tokens) for reply in replies])
         return [postprocess_generated_text(parts[n % count][n // count], until, None) for n in range(len(texts))]
 
     def _holds(self, ids: Sequence[int], stops: Sequence[str]) -> bool:
@@ -144,7 +140,7 @@ class HarnessModel(TemplateLM):
         return self._vocabulary.decode([each for each in ids if each not in self._special])
 
 
-def _sampling(options: dict[str, Any]) -> Sampling:
+def _sampling(options: dict[str, Any], seed: int) -> Sampling:
     if others := options.keys() - _UNDERSTOOD:
         note(f"An lm-eval task sets {', '.join(sorted(others))}, which tunekit's generation does without.")
     if not (temperature := options.get("temperature", 1.0) * options["do_sample"]):
@@ -154,5 +150,5 @@ def _sampling(options: dict[str, Any]) -> Sampling:
         temperature=temperature,
         top_k=options.get("top_k") or None,
         top_p=options.get("top_p"),
-        seed=SEED,
+        seed=seed,
     )

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,13 @@ from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.disk import nearest_existing, replace_text, user_path, writing
 from tunekit.errors import UserError
 from tunekit.evaluation.evaluator import Suite
+from tunekit.formats import stamp
 from tunekit.generation.loading import describe_trained
 from tunekit.ops.backend import dtype_name
 from tunekit.parallel import Engine
+from tunekit.parallel.runner import Runner
 from tunekit.plan import Plan
 from tunekit.terminal import console, printable
-
-FORMAT_VERSION = 1
 
 
 class Evaluation:
@@ -56,29 +57,30 @@ class Evaluation:
         plan = replace(plan or Plan(), recompute="layer")
         self.engine = Engine(trained.model.requires_grad_(False), plan, device=device, dtype=dtype, compile=compile)
 
-    def run(self) -> dict[str, float]:
-        engine, trained, file = self.engine, self._trained, self._file if world.is_leader() else None
-        engine.check_devices()
-        if file:
-            _refuse_unless_writable(file)
-        self._suite.prepare(trained.tokenizer, trained.model.spec)
+    def load(self) -> Runner:
+        """Read and check the evaluators' data, and then load the model."""
+        self.engine.check_devices()
+        if self._file and world.is_leader():
+            _refuse_unless_writable(self._file)
+        self._suite.prepare(self._trained.tokenizer, self._trained.model.spec)
         sample = [example for each in self._suite.evaluators for example in each.sample()]
-        engine.choose_plan(Loader(sample, len(sample), shuffle=False), state_bytes=0)
-        try:
-            engine.load(trained.checkpointer, seed=0)
+        plan = self.engine.resolve(Loader(sample, len(sample), shuffle=False), state_bytes=0)
+        return Runner(self.engine.model, plan, self._trained.checkpointer)
+
+    def run(self) -> dict[str, float]:
+        file = self._file if world.is_leader() else None
+        with closing(self.load()) as runner:
             if file:
                 _make_folder(file)  # now, so that another evaluation takes another number
             console.print(f"Evaluating {printable(str(self._source))}")
-            results = self._suite.measure(engine)
-        finally:
-            engine.placement.close()
+            results = self._suite.measure(runner)
         if file:
             self._write(file, results)
         return results
 
     def _write(self, file: Path, results: Mapping[str, float]) -> None:
         record = {
-            "format_version": FORMAT_VERSION,
+            **stamp("results"),
             "model": str(self._source),
             "checkpoint": self._trained.checkpoint_step,
             "dtype": dtype_name(self.engine.backend.weights),

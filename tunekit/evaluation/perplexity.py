@@ -10,10 +10,11 @@ from tunekit.batch import Example
 from tunekit.data.datasets.token_chunks import Headerless, Paths, TokenFiles, missing_files
 from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.errors import UserError
-from tunekit.evaluation.evaluator import PREFIX, Count, Evaluator, Label, most_rows
+from tunekit.evaluation.evaluator import Count, Evaluator, Label, most_rows
 from tunekit.evaluation.scoring import scored
+from tunekit.history import EVAL_PREFIX
 from tunekit.models.spec import ModelSpec
-from tunekit.parallel import Engine
+from tunekit.parallel.runner import Runner
 
 _SAMPLED = 16
 
@@ -37,7 +38,7 @@ class Perplexity(Evaluator):
     ) -> None:
         if not paths:
             raise UserError(f"The evaluator {label} has no token files. List some under its `paths`.")
-        self.names = [f"{PREFIX}{label}/CrossEntropyLoss", f"{PREFIX}{label}/Perplexity"]
+        self.names = [f"{EVAL_PREFIX}{label}/CrossEntropyLoss", f"{EVAL_PREFIX}{label}/Perplexity"]
         self._label, self._paths, self._length, self._dtype = label, paths, sequence_length, dtype
         self._batch_size, self._most, self._drop_last = batch_size, most_rows(batch_size, max_batches), drop_last
 
@@ -58,8 +59,8 @@ class Perplexity(Evaluator):
     def sample(self) -> list[Example]:
         return [self._chunks.example(number) for number in self._numbers[:_SAMPLED]]
 
-    def measure(self, engine: Engine) -> dict[str, float]:
-        chunks = scored(engine, map(self._chunks.example, self._numbers))
+    def measure(self, runner: Runner) -> dict[str, float]:
+        chunks = scored(runner, map(self._chunks.example, self._numbers))
         loss = -math.fsum(sums[0] / chunk.target_count for chunk, sums in chunks) / len(self._numbers)
         with np.errstate(over="ignore"):  # a diverged model's is infinite
             return dict(zip(self.names, (loss, float(np.exp(loss))), strict=True))

@@ -17,10 +17,11 @@ from tunekit.batch import Example
 from tunekit.data.sources import Record
 from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.errors import UserError
-from tunekit.evaluation.evaluator import PREFIX, Evaluator
+from tunekit.evaluation.evaluator import Evaluator
 from tunekit.evaluation.scoring import continuation, scored
+from tunekit.history import EVAL_PREFIX
 from tunekit.models.spec import ModelSpec
-from tunekit.parallel import Engine
+from tunekit.parallel.runner import Runner
 
 Metric = Literal["acc", "len_norm", "f1"]
 _AT_A_TIME = 256
@@ -41,7 +42,7 @@ class ChoiceTask(Evaluator):
     """Tokenised once, so that later evaluations depend on no file or server."""
 
     def __init__(self, label: str, metric: Metric, most_rows: int | None) -> None:
-        self.names = [f"{PREFIX}downstream/{label}_{metric}"]
+        self.names = [f"{EVAL_PREFIX}downstream/{label}_{metric}"]
         self._label, self._metric, self._most = label, metric, most_rows
 
     @abstractmethod
@@ -88,9 +89,9 @@ class ChoiceTask(Evaluator):
     def sample(self) -> list[Example]:
         return list(islice(self.examples(), _AT_A_TIME))
 
-    def measure(self, engine: Engine) -> dict[str, float]:
+    def measure(self, runner: Runner) -> dict[str, float]:
         counts: Counter[tuple[int, int]] = Counter()  # by the answer and the gold choice
-        for example, scores in scored(engine, self.examples()):
+        for example, scores in scored(runner, self.examples()):
             if np.isnan(scores).any():  # a diverged model would seem to pick its first choice
                 return {self.names[0]: math.nan}
             merits = scores / example.row["characters"] if self._metric == "len_norm" else scores

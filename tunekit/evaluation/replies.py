@@ -9,7 +9,8 @@ from tunekit.data.examples.index import Examples
 from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.evaluation.metrics import metric_name
 from tunekit.generation import Sampling
-from tunekit.generation.generator import Generator, Reply
+from tunekit.generation.generator import Reply
+from tunekit.parallel.runner import Runner
 
 
 def asked(examples: Examples, number: int, tokenizer: ChatTokenizer) -> tuple[list[int], list[int]]:
@@ -18,11 +19,17 @@ def asked(examples: Examples, number: int, tokenizer: ChatTokenizer) -> tuple[li
     return prompt, reply[:-1] if reply and reply[-1] in tokenizer.stop_ids else reply
 
 
+def described(examples: Examples, number: int, tokenizer: ChatTokenizer) -> dict[str, Any]:
+    """A row as the report shows it."""
+    prompt, expected = map(tokenizer.vocabulary.decode, asked(examples, number, tokenizer))
+    return {"place": "{} {}".format(*examples.place(number)), "prompt": prompt, "expected": expected}
+
+
 class Questions:
     """Up to `count` examples, the same in every run, each cut before its last reply."""
 
     def __init__(self, examples: Examples, tokenizer: ChatTokenizer, count: int) -> None:
-        entries, self._decode = examples.entries, tokenizer.vocabulary.decode
+        entries, self._tokenizer, self._decode = examples.entries, tokenizer, tokenizer.vocabulary.decode
         usable = np.flatnonzero(entries["reply_start"] > 0)
         # Validation rows were picked for a low hash, so its low bits are what is still random.
         self.numbers: list[int] = usable[np.argsort(entries["content"][usable] % 2**32, kind="stable")][:count].tolist()
@@ -35,10 +42,10 @@ class Questions:
             self._expected.append(reply)
             self._rows.append(examples[number].row)
 
-    def ask(self, generator: Generator, limit: int | None = None) -> list[Reply]:
+    def ask(self, runner: Runner, limit: int | None = None) -> list[Reply]:
         """Each greedy reply, cut at twice the longest expected one and at `limit` tokens."""
         enough = 2 * max(map(len, self._expected), default=0) + 8
-        return list(generator.continue_ids(self.prompts, Sampling(max_new_tokens=min(enough, limit or enough))))
+        return runner.generate(self.prompts, Sampling(max_new_tokens=min(enough, limit or enough)), self._tokenizer)
 
     def score(self, replies: Sequence[Reply], metrics: Sequence[Any]) -> list[dict[str, Any]]:
         return [

@@ -13,13 +13,14 @@ from tunekit.checkpoint.huggingface import merged_shapes
 from tunekit.disk import publishing, user_path, writing
 from tunekit.errors import UserError
 from tunekit.export.probes import Probe, Reading, compare, make_probes
+from tunekit.formats import stamp
 from tunekit.generation.loading import Trained
 from tunekit.models.spec import OWN_FAMILY
-from tunekit.parallel.device_memory import release_freed_memory
+from tunekit.ops.device_memory import release_freed_memory
 from tunekit.terminal import console, printable, warn
 from tunekit.text import write_json
 
-RECORD, RECORD_VERSION = "export.json", 1
+RECORD = "export.json"
 DTYPE_ALIASES = {"f16": "fp16", "f32": "fp32"}  # as llama.cpp spells them
 # Bytes a weight, and the largest gap that rounding explains. docs/export.md gives the measured gaps.
 _PRECISIONS = {"fp32": (4, 0.005), "fp16": (2, 0.1), "bf16": (2, 0.3), "q8_0": (1.1, 0.5), "q4_k_m": (2.7, 2.5)}
@@ -41,7 +42,7 @@ class Format(ABC):
         release_freed_memory()
         with writing(folder), publishing(folder.resolve()) as partial:
             self._write(trained, partial)
-            record = {"format_version": RECORD_VERSION, "format": self.name, "dtype": self._dtype(trained)}
+            record: dict[str, object] = {**stamp("export"), "format": self.name, "dtype": self._dtype(trained)}
             write_json(partial / RECORD, record | {"checkpoint": step} | self._verify(trained, partial))
             if finish:
                 finish(partial)

@@ -1,12 +1,9 @@
 """Exports as the last part of a run."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -17,11 +14,10 @@ from tunekit.errors import UserError
 from tunekit.export.base import RECORD, Format
 from tunekit.generation.loading import Trained, describe_trained
 from tunekit.ops.backend import dtype_name
-from tunekit.parallel.device_memory import available_memory
+from tunekit.ops.device_memory import available_memory
+from tunekit.parallel.resolved import ResolvedPlan
 from tunekit.terminal import gigabytes, warn
-
-if TYPE_CHECKING:
-    from tunekit.training.trainer import Trainer
+from tunekit.training.trainer import Trainer
 
 _RUN_FOLDERS = ("adapter", "model", "checkpoints")
 
@@ -36,7 +32,7 @@ class Export:
             raise UserError(f"export: {type(unknown[0]).__name__} is not tunekit.export.HF, ONNX or GGUF.")
         self._steps = steps
 
-    def check_needs(self, trainer: Trainer) -> None:
+    def check_needs(self, trainer: Trainer, plan: ResolvedPlan) -> None:
         """The part of the check that does not depend on what the disk holds."""
         roots = (trainer.folder.path, trainer.results)
         taken = [(root / name).resolve() for root in roots for name in _RUN_FOLDERS]
@@ -46,7 +42,7 @@ class Export:
                 raise UserError(f"{folder} would overlap another output of this run. Set {setting} to another folder.")
             taken.append(folder.resolve())
             step.check(_trained(trainer))
-        if self._steps and trainer.engine.chosen.split:
+        if self._steps and plan.mesh.split:
             size = sum(each.numel() for each in trainer.model.parameters()) * trainer.engine.backend.weights.itemsize
             if size > (available_memory(torch.device("cpu")) or 0) * world.local_size():
                 raise UserError(
@@ -55,14 +51,14 @@ class Export:
                 )
 
     def check(self, trainer: Trainer) -> None:
-        self.check_needs(trainer)
+        self.check_needs(trainer, trainer.plan)
         for number, step in enumerate(self._steps):
             _refuse_if_foreign(folder := _folder(step, trainer), f"export.{number}.output_dir", trainer)
             trainer.folder.reserve(step.size(_trained(trainer)), folder)
 
     def on_end(self, trainer: Trainer) -> None:
         """One step's failure does not cost the others."""
-        failures, trained = 0, _reloaded(trainer) if self._steps and trainer.engine.chosen.split else _trained(trainer)
+        failures, trained = 0, _reloaded(trainer) if self._steps and trainer.plan.mesh.split else _trained(trainer)
         for number, step in enumerate(self._steps):
             try:
                 _refuse_if_foreign(folder := _folder(step, trainer), f"export.{number}.output_dir", trainer)

@@ -8,10 +8,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tunekit.batch import Batch
 from tunekit.modules.mixing import Mixing
 from tunekit.ops.attention import Attend, tree_attention
+from tunekit.ops.attention_bias import AttentionBias
 from tunekit.ops.backend import Backend
 from tunekit.ops.delta_rule import Heads, advance
 from tunekit.ops.recurrence import Recur, TreeRecurrence
-from tunekit.ops.scoring import Scoring
 
 _GROWTH = 256  # tokens of room added at a time
 # cuDNN would plan again for every length of the keys.
@@ -62,9 +62,9 @@ class Cache:
 
         return recur
 
-    def _attend_prompts(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring | None) -> Tensor:
+    def _attend_prompts(self, q: Tensor, k: Tensor, v: Tensor, attention_bias: AttentionBias | None) -> Tensor:
         self._layers.append(torch.stack([k, v])[:, self._places].transpose(2, 3))
-        return self._tree(q, k, v, scoring)
+        return self._tree(q, k, v, attention_bias)
 
     def _attend_next(self) -> Attend:
         self._length += 1
@@ -75,12 +75,12 @@ class Cache:
         if self._starts is not None:
             mask = (torch.arange(length, device=self._starts.device) >= self._starts[:, None])[:, None, None]
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring | None) -> Tensor:
+        def attend(q: Tensor, k: Tensor, v: Tensor, attention_bias: AttentionBias | None) -> Tensor:
             keys, values = next(layers)[:, :, :, :length]
             keys[:, :, -1], values[:, :, -1] = k, v
             bias = mask
-            if scoring and scoring.slopes is not None:
-                bias = scoring.slopes.view(1, k.shape[1], -1, 1) * torch.arange(1 - length, 1, device=q.device)
+            if attention_bias and attention_bias.slopes is not None:
+                bias = attention_bias.slopes.view(1, k.shape[1], -1, 1) * torch.arange(1 - length, 1, device=q.device)
                 bias = (bias if mask is None else torch.where(mask, bias, -torch.inf)).to(q.dtype)
             # The heads of a group stand in for queries, so no kernel has to know of grouping.
             with sdpa_kernel(_WITHOUT_CUDNN):

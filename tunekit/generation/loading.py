@@ -18,7 +18,7 @@ from tunekit.models.builders import empty_decoder
 from tunekit.models.decoder import Decoder
 from tunekit.models.meta import model_settings
 from tunekit.ops.backend import Backend, absence, choose_backend
-from tunekit.parallel.device_memory import available_memory
+from tunekit.ops.device_memory import available_memory
 from tunekit.recorded import recorded_settings
 from tunekit.text import read_json
 

@@ -1,15 +1,17 @@
 """Cross-entropy mixed with a divergence from a teacher's distribution, at each target."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Annotated
 
+import torch
 from annotated_types import Ge, Gt, Le
 from torch import Tensor
 
 from tunekit.batch import Batch
 from tunekit.errors import UserError
-from tunekit.losses.objective import Objective
-from tunekit.modules.head import target_log_probs
+from tunekit.losses.objective import Objective, ReferenceScorer
+from tunekit.modules.head import Score, target_log_probs
 
 _Temperature = Annotated[float, Gt(0)]
 
@@ -50,7 +52,7 @@ class ReverseKL(SymmetricKL):
 class Distillation(Objective):
     """`kd_ratio` of `kd_loss`, and the rest of cross-entropy. `kd_loss` maps both models' logits to a value a row."""
 
-    reference = "logits"
+    uses_reference = reads_reference_logits = True
 
     def __init__(self, kd_loss: Callable[[Tensor, Tensor], Tensor], kd_ratio: float = 0.5) -> None:
         if isinstance(kd_ratio, bool) or not isinstance(kd_ratio, int | float) or not 0 <= kd_ratio <= 1:
@@ -59,7 +61,16 @@ class Distillation(Objective):
             raise UserError("kd_loss must be a divergence, such as tunekit.losses.ForwardKL or ReverseKL.")
         self._divergence, self._ratio = kd_loss, kd_ratio
 
-    def compare(self, logits: Tensor, targets: Tensor, teacher_logits: Tensor) -> tuple[Tensor, ...]:
+    def prepare(self, batch: Batch, runner: ReferenceScorer) -> tuple[Batch, Score]:
+        """Both heads run a chunk at a time. To find a chunk's rows, row numbers stand in for the targets."""
+        hidden = runner.reference_scores(batch, None)
+
+        def score(logits: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
+            return self._compare(logits, batch.head_targets[rows], runner.reference_logits(hidden[rows]))
+
+        return replace(batch, head_targets=torch.arange(len(hidden), device=hidden.device)), score
+
+    def _compare(self, logits: Tensor, targets: Tensor, teacher_logits: Tensor) -> tuple[Tensor, ...]:
         common = min(logits.shape[1], teacher_logits.shape[1])  # the rest is one model's padding
         divergence = self._divergence(logits[:, :common], teacher_logits[:, :common])
         entropy = -target_log_probs(logits, targets)

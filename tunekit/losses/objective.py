@@ -2,12 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Protocol
 
 from torch import Tensor
 
 from tunekit.batch import Batch, Example
-from tunekit.modules.head import target_log_probs
+from tunekit.modules.head import LogProbs, Score
+
+
+class ReferenceScorer(Protocol):
+    """The runner, as an objective sees it. It scores with a teacher, or else with the model that the run began with."""
+
+    def reference_scores(self, batch: Batch, score: Score | None = ...) -> Tensor:
+        """The reference's scores of the targets, by default their log-probabilities. With None, its head's input."""
+
+    def reference_logits(self, hidden: Tensor) -> Tensor:
+        """The fp32 logits of some rows of that input."""
 
 
 class Objective(ABC):
@@ -17,9 +27,9 @@ class Objective(ABC):
     """
 
     paired = False  # each example is a chosen and a rejected sequence
-    # What it needs of a frozen model. With "scores", `loss` gets [S, 2]: both models' log-probabilities of the targets.
-    # With "logits", `compare` takes the place of `score`.
-    reference: Literal["scores", "logits"] | None = None
+    # What `prepare` asks of the runner, so that the plan makes room for it.
+    uses_reference = False
+    reads_reference_logits = False
 
     def count(self, examples: Sequence[Example]) -> float:
         """What the summed loss is divided by: here, the number of targets."""
@@ -27,10 +37,14 @@ class Objective(ABC):
 
     # Reduces a chunk of fp32 logits [n, vocabulary] and their targets [n] to scores [n] or [n, k]. Override it with a
     # method. A row's scores may depend only on that row, and on no trained parameter other than the model's.
-    score = staticmethod(target_log_probs)
+    score = staticmethod(LogProbs())
 
-    def compare(self, logits: Tensor, targets: Tensor, teacher_logits: Tensor) -> tuple[Tensor, ...]:
-        raise NotImplementedError
+    def prepare(self, batch: Batch, runner: ReferenceScorer) -> tuple[Batch, Score]:
+        """Run any frozen pass on a micro-batch. Returns the batch that the model and `loss` get, and how to score it.
+
+        The ranks of a split model make such passes together, so none may skip one, even for a batch without examples.
+        """
+        return batch, self.score
 
     @abstractmethod
     def loss(self, scores: Tensor, batch: Batch) -> Tensor | Mapping[str, Tensor]:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from tunekit.batch import Batch, Example
 from tunekit.errors import UserError
-from tunekit.losses.objective import Objective
+from tunekit.losses.objective import Objective, ReferenceScorer
+from tunekit.modules.head import Score
 
 _Positive = Annotated[float, Gt(0)]
 _Smoothing = Annotated[float, Ge(0), Lt(0.5)]
@@ -29,12 +30,15 @@ class _Preference(Objective):
     def count(self, examples: Sequence[Example]) -> float:
         return len(examples)
 
+    def prepare(self, batch: Batch, runner: ReferenceScorer) -> tuple[Batch, Score]:
+        return batch.with_values(reference=runner.reference_scores(batch)) if self.uses_reference else batch, self.score
+
     def loss(self, scores: Tensor, batch: Batch) -> Mapping[str, Tensor]:
         if any(len(each.sequences) != 2 for each in batch.examples):
             raise UserError(f"{type(self).__name__} needs examples of two sequences: the chosen, then the rejected.")
         # Not index_add, which on a GPU adds in another order each time.
         member = batch.owner == torch.arange(2 * len(batch.examples), device=scores.device)[:, None]
-        gains = torch.where(member, scores[:, 0] - scores[:, 1] if self.reference else scores, 0).sum(1)
+        gains = torch.where(member, scores - batch.values.get("reference", 0), 0).sum(1)
         chosen, rejected = (gains / member.sum(1).clamp_min(1) if self.per_token else gains).view(-1, 2).unbind(1)
         return {
             "loss": self.pair_losses(chosen, rejected).sum(),
@@ -50,7 +54,7 @@ class _Preference(Objective):
 class DPO(_Preference):
     """Direct preference optimisation. `label_smoothing` is the share of pairs taken to be labelled the wrong way."""
 
-    reference = "scores"
+    uses_reference = True
 
     def __init__(self, *, beta: _Positive = 0.1, label_smoothing: _Smoothing = 0.0) -> None:
         super().__init__(beta)
@@ -63,7 +67,7 @@ class DPO(_Preference):
 class IPO(_Preference):
     """Identity preference optimisation, which aims at a gap of 1 / (2 beta) for each token and no more."""
 
-    reference, per_token = "scores", True
+    uses_reference = per_token = True
 
     def __init__(self, *, beta: _Positive = 0.1) -> None:
         super().__init__(beta)
@@ -75,7 +79,7 @@ class IPO(_Preference):
 class RSO(_Preference):
     """DPO with a hinge, whose `gamma` stands for beta."""
 
-    reference = "scores"
+    uses_reference = True
 
     def __init__(self, *, gamma: _Positive = 0.1) -> None:
         super().__init__(gamma)

@@ -15,11 +15,11 @@ from tunekit.modules.head import Score, score_in_chunks
 from tunekit.modules.linear import Linear, pack
 from tunekit.modules.mixing import Mixing
 from tunekit.modules.mlp import MLP
-from tunekit.modules.peers import Peers
+from tunekit.modules.tensor_group import TensorParallelGroup
+from tunekit.ops.attention_bias import AttentionBias, alibi_slopes
 from tunekit.ops.backend import Backend
 from tunekit.ops.rows import take_rows
 from tunekit.ops.saving import LeanSaving
-from tunekit.ops.scoring import Scoring, alibi_slopes
 from tunekit.plan import Recompute
 
 
@@ -71,7 +71,7 @@ class Layer(nn.Module):
         return x, normalised if self.parallel else None, mixer(normalised, context, keep)
 
     def _update(self, part: Tensor, context: Context) -> Tensor:
-        return _dropped(context.peers.sum(part), self.dropout, self.training)
+        return _dropped(context.tensor_group.sum(part), self.dropout, self.training)
 
 
 class Body(nn.Module):
@@ -92,7 +92,7 @@ class Decoder(nn.Module):
         self.lm_head = Linear(spec.width, spec.vocab_size, bias=False)
         self.tie_head()
         self.stage: Collection[int] = range(spec.layers)
-        self.peers = Peers()
+        self.tensor_group = TensorParallelGroup()
 
     @property
     def quantised(self) -> bool:
@@ -136,20 +136,20 @@ class Decoder(nn.Module):
         if score is None:
             return hidden
         head = partial(score_in_chunks, self.lm_head, score=score, backend=backend)
-        scores = self.peers.by_rows(head, hidden, batch.head_targets)
+        scores = self.tensor_group.by_rows(head, hidden, batch.head_targets)
         return take_rows(scores, batch.head_index)
 
     def context(self, positions: Tensor, mixing: Mixing, backend: Backend, recompute: Recompute) -> Context:
         angles = self.spec.rope.angles(positions, self.spec.head_size) if self.spec.rope else None
-        return Context(mixing, angles, backend, recompute, self.peers, self._scoring(positions))
+        return Context(mixing, angles, backend, recompute, self.tensor_group, self._attention_bias(positions))
 
-    def _scoring(self, positions: Tensor) -> Scoring | None:
+    def _attention_bias(self, positions: Tensor) -> AttentionBias | None:
         spec, slopes = self.spec, None
         if spec.alibi_bias_max:
             slopes = alibi_slopes(spec.heads, spec.alibi_bias_max, positions.device)
-            slopes = slopes.chunk(self.peers.size)[self.peers.rank]
+            slopes = slopes.chunk(self.tensor_group.size)[self.tensor_group.rank]
         dropout = spec.attention_dropout * self.training
-        return Scoring(positions, slopes, dropout) if dropout or slopes is not None else None
+        return AttentionBias(positions, slopes, dropout) if dropout or slopes is not None else None
 
 
 def _dropped(x: Tensor, rate: float, training: bool) -> Tensor:

@@ -12,12 +12,12 @@ from tunekit.models.spec import ModelSpec, Recurrence
 from tunekit.modules.linear import Linear, project_apart
 from tunekit.modules.mixing import Mixing
 from tunekit.modules.norm import LayerNorm, RMSNorm
-from tunekit.modules.peers import Peers
+from tunekit.modules.tensor_group import TensorParallelGroup
+from tunekit.ops.attention_bias import AttentionBias
 from tunekit.ops.backend import Backend
 from tunekit.ops.gated_norm import gated_rms_norm
 from tunekit.ops.rope import Angles, HeadShape, rotate, split_heads
 from tunekit.ops.rows import take_rows
-from tunekit.ops.scoring import Scoring
 from tunekit.plan import Recompute
 
 _Result = TypeVar("_Result")
@@ -30,8 +30,8 @@ class Context(NamedTuple):
     angles: Angles | None
     backend: Backend
     recompute: Recompute
-    peers: Peers = Peers()
-    scoring: Scoring | None = None
+    tensor_group: TensorParallelGroup = TensorParallelGroup()
+    bias: AttentionBias | None = None
 
     def run(self, part: Recompute, function: Callable[..., _Result], *args: Any) -> _Result:
         """Call `function`; if it is the part to recompute, keep only its inputs for the backward pass."""
@@ -74,7 +74,7 @@ class Attention(nn.Module):
             q, k, v, gate = split_heads(qkv, shape, bias, None, None, backend)
             q, k = _normalised(q, q_norm, backend), _normalised(k, k_norm, backend)
             q, k = (rotate(q, angles, backend), rotate(k, angles, backend)) if angles else (q, k)
-        mixed = context.mixing.attend(q, k, v, context.scoring)
+        mixed = context.mixing.attend(q, k, v, context.bias)
         return mixed if gate is None else mixed * gate.sigmoid().flatten(1)
 
 

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tunekit.errors import UserError
+from tunekit.formats import migrated, stamp
 from tunekit.models.meta import PARAMS, model_settings
 from tunekit.modules.rope import Llama3Scaling, Rope
 from tunekit.ops.delta_rule import Heads
 
 Norm = Literal["rms", "layer", "low_precision_layer"]
-OWN_FAMILY, _OWN_VERSION = "tunekit", 1
+OWN_FAMILY = "tunekit"
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ def with_family(spec: ModelSpec) -> ModelSpec:
 
 def config_of(spec: ModelSpec) -> dict[str, Any]:
     if spec.family == OWN_FAMILY or spec.rope is None:
-        return {"model_type": OWN_FAMILY, "format_version": _OWN_VERSION, "architecture": asdict(spec)} | {
+        return {"model_type": OWN_FAMILY, **stamp("model"), "architecture": asdict(spec)} | {
             "max_position_embeddings": spec.context  # which tokenizers look for
         }
     return {
@@ -145,8 +146,7 @@ def config_of(spec: ModelSpec) -> dict[str, Any]:
 
 
 def _own_spec(config: Mapping[str, Any], path: Path) -> ModelSpec:
-    if config.get("format_version", 0) > _OWN_VERSION:
-        raise UserError(f"{path} is from a later tunekit. Upgrade tunekit.")
+    config = migrated("model", config, path)
     try:
         given = config["architecture"]
         rope = given["rope"] and Rope(given["rope"]["base"])

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +25,7 @@ class LogProbs:
 
     temperature: float = 1.0
     entropy: bool = False
+    fused: bool = True  # false computes whole rows of logits all the same
 
     def __call__(self, logits: Tensor, targets: Tensor) -> Tensor:
         logits = logits if self.temperature == 1 else logits / self.temperature
@@ -39,19 +39,14 @@ class LogProbs:
 target_log_probs = LogProbs()
 
 
-def scoring_like(head: Linear) -> Score:
-    """`target_log_probs` for another head, on the path that this one takes, so that equal weights give equal scores."""
-    return target_log_probs if _is_plain(head) else partial(target_log_probs)
-
-
 def score_in_chunks(head: Linear, hidden: Tensor, targets: Tensor, score: Score, backend: Backend) -> Tensor:
     def run(rows: Tensor, row_targets: Tensor) -> Tensor | tuple[Tensor, ...]:
         return score(head(rows, backend).float(), row_targets)
 
-    if _is_plain(head) and isinstance(score, LogProbs) and backend.streams_head:
+    if is_plain(head) and isinstance(score, LogProbs) and score.fused and backend.streams_head:
         scores, entropy = log_probs(hidden, head.weight, targets, score.temperature, score.entropy, backend)
         return scores if entropy is None else torch.stack([scores, entropy], 1)
-    if _is_plain(head) and head.weight.requires_grad:
+    if is_plain(head) and head.weight.requires_grad:
         scores = _TrainedHead.apply(hidden, head.weight, targets, score, backend)
         return scores
     frozen, parts = not any(parameter.requires_grad for parameter in head.parameters()), []
@@ -63,8 +58,8 @@ def score_in_chunks(head: Linear, hidden: Tensor, targets: Tensor, score: Score,
     return torch.cat(parts)
 
 
-def _is_plain(head: Linear) -> bool:
-    """Without an adapter, even one that is switched off."""
+def is_plain(head: Linear) -> bool:
+    """Whether it has no adapter, not even one that is switched off."""
     return type(head) is Linear
 
 

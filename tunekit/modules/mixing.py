@@ -14,5 +14,6 @@ class Mixing(NamedTuple):
 
 
 def tree_mixing(batch: Batch, backend: Backend) -> Mixing:
-    """`batch` is on the CPU, so nothing here waits for the device."""
+    """It reads the batch's tensors on the CPU, so nothing here waits for the device."""
+    batch = batch.on_cpu or batch
     return Mixing(tree_attention(batch, backend), TreeRecurrence(batch, backend))

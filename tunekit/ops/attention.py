@@ -5,14 +5,14 @@ from collections.abc import Callable
 from torch import Tensor
 
 from tunekit.batch import Batch
+from tunekit.ops.attention_bias import AttentionBias
 from tunekit.ops.attention_blocks import BlockAttention
 from tunekit.ops.attention_shifted import ShiftedAttention
 from tunekit.ops.attention_varlen import VarlenAttention
 from tunekit.ops.backend import Backend
-from tunekit.ops.scoring import Scoring
 
 # Takes q [T, heads, size] and k, v [T, kv_heads, size]. Returns [T, heads * size].
-Attend = Callable[[Tensor, Tensor, Tensor, Scoring | None], Tensor]
+Attend = Callable[[Tensor, Tensor, Tensor, AttentionBias | None], Tensor]
 
 
 def tree_attention(batch: Batch, backend: Backend) -> Attend:

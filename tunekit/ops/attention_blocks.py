@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from tunekit.batch import send
+from tunekit.ops.attention_bias import AttentionBias
 from tunekit.ops.backend import Backend
-from tunekit.ops.scoring import Scoring
 
 _KEY_MULTIPLE = 32  # where a product of a new shape has a cost
 
@@ -20,7 +20,7 @@ class Block(NamedTuple):
     queries: slice
     keys: list[slice]  # runs of tokens
     open_keys: int  # every query of the block sees this many of the first keys
-    bias: Tensor  # [queries, 1, other keys]: -inf where a key is hidden
+    mask: Tensor  # [queries, 1, other keys]: -inf where a key is hidden
 
 
 class BlockAttention:
@@ -32,8 +32,8 @@ class BlockAttention:
             _block(ends, start, min(start + size, len(ends)), backend) for start in range(0, len(ends), size)
         ]
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring | None = None) -> Tensor:
-        output: Tensor = _Attention.apply(q, k, v, self.blocks, scoring)
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, bias: AttentionBias | None = None) -> Tensor:
+        output: Tensor = _Attention.apply(q, k, v, self.blocks, bias)
         return output
 
 
@@ -44,9 +44,9 @@ def _block(ends: np.ndarray, start: int, stop: int, backend: Backend) -> Block:
     keys = np.flatnonzero(taken)
     open_keys = int(np.argmin((keys < start) & (ends[keys] >= stop)))
     others, queries = keys[open_keys:], np.arange(start, stop)[:, None]
-    bias = np.where((others <= queries) & (queries < ends[others]), np.float32(0), np.float32(-np.inf))
+    mask = np.where((others <= queries) & (queries < ends[others]), np.float32(0), np.float32(-np.inf))
     edges = np.flatnonzero(np.diff(taken, prepend=False, append=False)).reshape(-1, 2).tolist()
-    on_device = send(torch.from_numpy(bias[:, None]), backend.place)
+    on_device = send(torch.from_numpy(mask[:, None]), backend.place)
     return Block(slice(start, stop), [slice(*each) for each in edges], open_keys, on_device)
 
 
@@ -65,15 +65,15 @@ def add_to_keys(total: Tensor, block: Block, values: Tensor) -> None:
         total[:, run].add_(part)
 
 
-def _probabilities(q: Tensor, k: Tensor, block: Block, scoring: Scoring | None) -> Tensor:
+def _probabilities(q: Tensor, k: Tensor, block: Block, bias: AttentionBias | None) -> Tensor:
     """In fp32: scores can be far larger than the differences between them, which bf16 would round away."""
     scores = (q.float() * q.shape[-1] ** -0.5) @ k.float().mT
-    by_head = scores.view(len(q), len(block.bias), -1, k.shape[1])
-    by_head[..., block.open_keys :].add_(block.bias)
-    if scoring is None or scoring.slopes is None:
+    by_head = scores.view(len(q), len(block.mask), -1, k.shape[1])
+    by_head[..., block.open_keys :].add_(block.mask)
+    if bias is None or bias.slopes is None:
         return torch.softmax(scores, -1, out=scores)
-    distances = scoring.positions[block.queries, None, None] - take_keys(scoring.positions[None], block)
-    by_head.addcmul_(scoring.slopes.view(len(q), 1, -1, 1), distances.float(), value=-1)
+    distances = bias.positions[block.queries, None, None] - take_keys(bias.positions[None], block)
+    by_head.addcmul_(bias.slopes.view(len(q), 1, -1, 1), distances.float(), value=-1)
     # Far keys would get subnormal probabilities, on which a CPU is many times slower.
     return torch.threshold_(torch.softmax(scores, -1, out=scores), 1e-20, 0)
 
@@ -81,8 +81,8 @@ def _probabilities(q: Tensor, k: Tensor, block: Block, scoring: Scoring | None) 
 class _Dropout:
     """Draws its masks again for the backward pass."""
 
-    def __init__(self, scoring: Scoring | None) -> None:
-        self._rate = scoring.dropout if scoring else 0
+    def __init__(self, bias: AttentionBias | None) -> None:
+        self._rate = bias.dropout if bias else 0
         self._seed = int(torch.randint(2**62, ())) if self._rate else 0
 
     def factors(self, like: Tensor, block: Block) -> Tensor | None:
@@ -98,17 +98,17 @@ def _times(x: Tensor, factors: Tensor | None) -> Tensor:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: list[Block], scoring: Scoring | None) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: list[Block], bias: AttentionBias | None) -> Tensor:
         ctx.save_for_backward(q, k, v)
         tokens, kv_heads, size = k.shape
-        ctx.blocks, ctx.scoring, ctx.dropout = blocks, scoring, _Dropout(scoring)
+        ctx.blocks, ctx.bias, ctx.dropout = blocks, bias, _Dropout(bias)
         q, k, v = (_by_group(x, kv_heads) for x in (q, k, v))
         output = q.new_empty(tokens, kv_heads, q.shape[-1])
         for block in blocks:
             queries = q[:, block.queries].view(kv_heads, -1, size)
-            probabilities = _probabilities(queries, take_keys(k, block), block, scoring)
+            probabilities = _probabilities(queries, take_keys(k, block), block, bias)
             mixed = _times(probabilities, ctx.dropout.factors(probabilities, block)).to(v.dtype) @ take_keys(v, block)
-            output[block.queries] = mixed.view(kv_heads, len(block.bias), -1).transpose(0, 1)
+            output[block.queries] = mixed.view(kv_heads, len(block.mask), -1).transpose(0, 1)
         return output.view(tokens, -1)
 
     @staticmethod
@@ -121,12 +121,12 @@ class _Attention(torch.autograd.Function):
         for block in ctx.blocks:
             queries, upstream = (x[:, block.queries].view(kv_heads, -1, size) for x in (q, grad))
             keys = take_keys(k, block)
-            probabilities = _probabilities(queries, keys, block, ctx.scoring)
+            probabilities = _probabilities(queries, keys, block, ctx.bias)
             kept = ctx.dropout.factors(probabilities, block)
             add_to_keys(grad_v, block, _times(probabilities, kept).to(v.dtype).mT @ upstream)
             grad_scores = _times((upstream @ take_keys(v, block).mT).float(), kept)
             grad_scores = torch._softmax_backward_data(grad_scores, probabilities, -1, torch.float32).to(q.dtype)
             add_to_keys(grad_k, block, grad_scores.mT @ queries)
-            grad_q[block.queries] = (grad_scores @ keys).view(kv_heads, len(block.bias), -1).transpose(0, 1)
+            grad_q[block.queries] = (grad_scores @ keys).view(kv_heads, len(block.mask), -1).transpose(0, 1)
         grad_q, grad_k = grad_q.mul_(size**-0.5), grad_k.mul_(size**-0.5)
         return grad_q.view(tokens, -1, size), grad_k.transpose(0, 1), grad_v.transpose(0, 1), None, None

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from tunekit.batch import send
-from tunekit.ops.scoring import Scoring
+from tunekit.ops.attention_bias import AttentionBias
 
 BLOCK = 128
 # For heads above 128, the default blocks need more shared memory than sm86 and sm89 have. These need 64 KiB.
@@ -23,20 +23,20 @@ class FlexAttention:
         self._mask = block_mask(subtree_end, device)
         self._kernel = _compiled(dynamic=device.type != "cpu")
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring | None = None) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, bias: AttentionBias | None = None) -> Tensor:
         """It has no dropout."""
         # Every batch is a multiple of the block. Without that promise, a length that varies spills registers.
         options = {"IS_DIVISIBLE": True} | (_SMALL_BLOCKS if q.shape[-1] > 128 else {}) if q.is_cuda else None
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-        output = self._kernel(q, k, v, _alibi(scoring), self._mask, enable_gqa=True, kernel_options=options)
+        output = self._kernel(q, k, v, _alibi(bias), self._mask, enable_gqa=True, kernel_options=options)
         flat: Tensor = output[0].transpose(0, 1).flatten(1)
         return flat
 
 
-def _alibi(scoring: Scoring | None) -> Callable[..., Tensor] | None:
-    if scoring is None or (slopes := scoring.slopes) is None:
+def _alibi(bias: AttentionBias | None) -> Callable[..., Tensor] | None:
+    if bias is None or (slopes := bias.slopes) is None:
         return None
-    positions = scoring.positions
+    positions = bias.positions
     return lambda score, batch, head, query, key: score + slopes[head] * (positions[key] - positions[query])
 
 

@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tunekit.batch import Batch
+from tunekit.ops.attention_bias import AttentionBias
 from tunekit.ops.attention_blocks import Block, BlockAttention, add_to_keys, take_keys
 from tunekit.ops.backend import Backend
-from tunekit.ops.scoring import Scoring
 
 # Of a query's exponentials. Within this, bf16 holds their exponents about as exactly as it holds q and k.
 _SUMS = 2.0**-4, 2.0**14
@@ -25,7 +25,7 @@ _TRIES = 4  # each gains eight bits of the shift
 
 
 class _Masked(NamedTuple):
-    """A block, with its bias repeated for each head of a group. Adding that is faster than broadcasting."""
+    """A block, with its mask repeated for each head of a group. Adding that is faster than broadcasting."""
 
     block: Block
     queries_first: Tensor
@@ -39,12 +39,12 @@ class ShiftedAttention:
         self._roots = torch.where(batch.positions == 0, index, 0).cummax(0).values.to(backend.place)
         self._blocks: list[_Masked] = []  # made by the first layer, which tells the size of a group
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring | None = None) -> Tensor:
-        assert scoring is None
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, bias: AttentionBias | None = None) -> Tensor:
+        assert bias is None
         if not self._blocks:
             for block in self._unmasked:
-                bias = block.bias.to(q.dtype).expand(-1, q.shape[1] // k.shape[1], -1).flatten(0, 1)
-                self._blocks.append(_Masked(block, bias, bias.T.contiguous()))
+                mask = block.mask.to(q.dtype).expand(-1, q.shape[1] // k.shape[1], -1).flatten(0, 1)
+                self._blocks.append(_Masked(block, mask, mask.T.contiguous()))
         output: Tensor = _Attention.apply(q, k, v, self._blocks, self._roots)
         return output
 
@@ -98,10 +98,10 @@ class _Attention(torch.autograd.Function):
         shifts = torch.maximum(_dots(wide, k), _dots(wide, k[roots]))
         queries, keys, values = _with_minus(grouped, shifts), _with_ones(k), v.transpose(0, 1).contiguous()
         mixed, parts = [], []
-        for block, bias, _ in blocks:
+        for block, mask, _ in blocks:
             for tries_left in reversed(range(_TRIES)):
                 exponents = _exponents(_rows(queries, block), take_keys(keys, block))
-                exponents[..., block.open_keys :].add_(bias)
+                exponents[..., block.open_keys :].add_(mask)
                 odds = exponents.exp2()
                 total = odds.sum(2)
                 settled = _in_range(total)
@@ -130,10 +130,10 @@ class _Attention(torch.autograd.Function):
         queries, keys, values = _with_minus(grouped, shifts), _with_ones(k), _with_ones(v)
         grouped, plain_keys, parts = grouped.contiguous(), k.transpose(0, 1).contiguous(), []
         grad_k, grad_v = (torch.zeros_like(plain_keys, dtype=torch.float32) for _ in range(2))
-        for block, _, bias in ctx.blocks:
+        for block, _, mask in ctx.blocks:
             # Keys first, so that two of the three products need no transposing.
             odds = _exponents(take_keys(keys, block), _rows(queries, block))
-            odds[:, block.open_keys :].add_(bias)
+            odds[:, block.open_keys :].add_(mask)
             add_to_keys(grad_v, block, odds.exp2_() @ _rows(grad, block))
             grad_scores = odds.mul_(take_keys(values, block) @ _rows(upstream, block).mT)
             add_to_keys(grad_k, block, grad_scores @ _rows(grouped, block))

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from tunekit.batch import Batch, send
+from tunekit.ops.attention_bias import AttentionBias
 from tunekit.ops.backend import Backend
 from tunekit.ops.rows import take_rows
 from tunekit.ops.saving import remakeable
-from tunekit.ops.scoring import Scoring
 
 # Each branch gets its own copy of the keys that it shares. Past both these limits, a second call bounds the memory.
 KEYS_IN_A_CALL, _KEYS_FOR_A_TOKEN = 16384, 4
@@ -37,9 +37,9 @@ class VarlenAttention:
         self._kernel = _flash if backend.kernels.attention == "flash" else _efficient
         self._calls = _plan(batch, backend.place, pads=self._kernel is _efficient)
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring | None = None) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, bias: AttentionBias | None = None) -> Tensor:
         """It has neither ALiBi nor dropout."""
-        assert scoring is None
+        assert bias is None
         parts = q.split([call.queries for call in self._calls]) if self._calls[1:] else [q]
         outputs = [self._kernel(part, k, v, call) for part, call in zip(parts, self._calls, strict=True)]
         return torch.cat(outputs) if outputs[1:] else outputs[0]

@@ -70,6 +70,11 @@ class Backend:
         return _capability(self.device, self.card)
 
     @property
+    def pays_for_launches(self) -> bool:
+        """Whether few large operations beat many that each fit a cache."""
+        return self.device.type != "cpu"
+
+    @property
     def saved(self) -> torch.dtype:
         """What fp32 activations are narrowed to for the backward pass. The residual stream can overflow fp16."""
         return torch.float32 if self.weights == torch.float32 else torch.bfloat16

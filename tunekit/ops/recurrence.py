@@ -126,7 +126,7 @@ def _plan(batch: Batch, backend: Backend, stops: Sequence[int], before: int) -> 
 
 def _grouped(pieces: list[_Piece], backend: Backend) -> list[list[_Piece]]:
     """A CPU takes a piece at a time, which fits its cache. A GPU pays for each launch, so it takes a level."""
-    if backend.device.type == "cpu" and backend.kernels.recurrence == "reference":
+    if not backend.pays_for_launches and backend.kernels.recurrence == "reference":
         return [[each] for each in pieces]
     ordered = sorted(pieces, key=lambda each: (each.level, each.stop - each.start))
     levels = [list(level) for _, level in groupby(ordered, lambda each: each.level)]

@@ -11,6 +11,7 @@ from torch import Tensor
 from tunekit.batch import Batch, Example, TokenSequence, build_batch
 from tunekit.ops import nf4
 from tunekit.ops.attention import tree_attention
+from tunekit.ops.attention_bias import AttentionBias, alibi_slopes
 from tunekit.ops.backend import Backend
 from tunekit.ops.convolution import convolve
 from tunekit.ops.delta_rule import Heads
@@ -22,7 +23,6 @@ from tunekit.ops.product import LowRank, add_product, product, stack
 from tunekit.ops.recurrence import TreeRecurrence
 from tunekit.ops.rope import HeadShape, split_heads
 from tunekit.ops.saving import LeanSaving
-from tunekit.ops.scoring import Scoring, alibi_slopes
 from tunekit.ops.swiglu import swiglu
 
 _ROWS = 37  # which fills no tile
@@ -144,7 +144,7 @@ def _attention(draw: Draws) -> list[Tensor]:
 
     def attend(batch: Batch) -> Tensor:
         q, k, v = (draw.activation(len(batch.tokens), each, heads.size) for each in (heads.queries, *[heads.keys] * 2))
-        alibi = Scoring(batch.positions.to(device), alibi_slopes(heads.queries, 8, device), 0)
+        alibi = AttentionBias(batch.positions.to(device), alibi_slopes(heads.queries, 8, device), 0)
         return tree_attention(batch, draw.backend)(q, k, v, None if draw.shapes.frequencies else alibi)
 
     return _over_trees(draw, attend)

@@ -1,6 +1,5 @@
-"""Runs a step on the hardware: the memory estimate, the choice of a plan, and the engine."""
+"""Runs steps on the hardware. An `Engine` describes how, resolves to a `ResolvedPlan`, and loads as a `Runner`."""
 
-from tunekit.parallel.engine import Engine
-from tunekit.parallel.reference import Reference
+from tunekit.parallel.engine import Engine, Reference
 
 __all__ = ["Engine", "Reference"]

@@ -1,4 +1,4 @@
-"""Gives a model the kernels that work for its shapes, and has the processes of a split model agree on formats."""
+"""Gives a model the kernels that work for its shapes, and has the ranks of a split model agree on formats."""
 
 from dataclasses import replace
 
@@ -34,7 +34,7 @@ def with_kernels(backend: Backend, model: Decoder, wanted: KernelChoice) -> Back
 
 
 def agreed(backend: Backend) -> Backend:
-    """The processes of a split model exchange tensors, whose shapes and formats follow from their dtypes."""
+    """The ranks of a split model exchange tensors, whose shapes and formats follow from their dtypes."""
     each = world.gathered(backend)
     if len({one.weights for one in each}) > 1:
         raise UserError("The processes differ in dtype, but they share one model. Set the same dtype on every machine.")

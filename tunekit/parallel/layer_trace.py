@@ -15,10 +15,10 @@ from tunekit.batch import Example, TokenSequence, build_batch
 from tunekit.models.decoder import Decoder
 from tunekit.modules.linear import Linear
 from tunekit.modules.mixing import tree_mixing
-from tunekit.modules.peers import Peers
+from tunekit.modules.tensor_group import TensorParallelGroup
+from tunekit.ops.attention_bias import AttentionBias
 from tunekit.ops.backend import Backend
 from tunekit.ops.saving import LeanSaving
-from tunekit.ops.scoring import Scoring
 from tunekit.ops.trace import Operation, tracing
 from tunekit.parallel.tensor import keep_own_part
 from tunekit.plan import Recompute
@@ -60,17 +60,17 @@ class LayerTrace(NamedTuple):
 _traced: dict[object, tuple[LayerPass, LayerPass]] = {}  # a plan's search asks again and again
 
 
-def trace_layers(model: Decoder, backend: Backend, recompute: Recompute, peers: int = 1) -> list[LayerTrace]:
-    """`peers` split each layer between them. The model may be loaded or not."""
+def trace_layers(model: Decoder, backend: Backend, recompute: Recompute, tensor: int = 1) -> list[LayerTrace]:
+    """`tensor` ranks split each layer between them. The model may be loaded or not."""
     backend, kinds = replace(backend, on_meta=True, offload=False), dict[object, list[nn.Module]]()
     for layer in model.model.layers.values():
         kinds.setdefault(tuple((name, each.requires_grad) for name, each in layer.named_parameters()), []).append(layer)
     # At about as many tokens as the model is wide, activations outweigh what the weights' conversions take.
     tokens, traces = -(-model.spec.width // (2 * ROW)) * ROW, []
     for kind, layers in kinds.items():
-        key = kind, model.spec, adapter_spec(layers[0]), model.quantised, backend, recompute, peers
+        key = kind, model.spec, adapter_spec(layers[0]), model.quantised, backend, recompute, tensor
         if key not in _traced:
-            twin = _twin(layers[0], backend, peers)
+            twin = _twin(layers[0], backend, tensor)
             small, large = (_run(model, twin, backend, recompute, each) for each in (tokens, 2 * tokens))
             _traced[key] = small, large
         traces.append(LayerTrace(len(layers), *_traced[key]))
@@ -90,13 +90,13 @@ def as_loaded(module: nn.Module, backend: Backend) -> Any:
     return copy.deepcopy(module, stand_ins)
 
 
-def _twin(layer: nn.Module, backend: Backend, peers: int) -> Any:
+def _twin(layer: nn.Module, backend: Backend, tensor: int) -> Any:
     twin = as_loaded(layer, backend).train()
-    if peers > 1:
-        keep_own_part(twin, Peers(size=peers))
+    if tensor > 1:
+        keep_own_part(twin, TensorParallelGroup(size=tensor))
         for each in twin.modules():
             if isinstance(each, DoRALinear):
-                each.row_holders = Peers()  # there is no one to sum with
+                each.tensor_group = TensorParallelGroup()  # there is no one to sum with
     twin.pack()
     return twin
 
@@ -105,7 +105,7 @@ def _run(model: Decoder, layer: nn.Module, backend: Backend, recompute: Recomput
     rows = [Example([TokenSequence(np.zeros(ROW), np.ones(ROW))])] * (tokens // ROW)
     batch = build_batch(rows, share_prefixes=False)
     context = model.context(batch.positions.to("meta"), tree_mixing(batch, backend), backend, recompute)
-    context = context._replace(peers=Peers(), scoring=_scoring(model, context.scoring, layer))
+    context = context._replace(tensor_group=TensorParallelGroup(), bias=_attention_bias(model, context.bias, layer))
     sources = [
         torch.empty(tokens, model.spec.width, dtype=dtype, device="meta", requires_grad=True)
         for dtype in (torch.float32, backend.compute)
@@ -125,9 +125,9 @@ def _run(model: Decoder, layer: nn.Module, backend: Backend, recompute: Recomput
     return LayerPass(tokens, sum(kept), max(kept, default=0), trace.peak, forward, trace.operations)
 
 
-def _scoring(model: Decoder, scoring: Scoring | None, layer: Any) -> Scoring | None:
+def _attention_bias(model: Decoder, bias: AttentionBias | None, layer: Any) -> AttentionBias | None:
     """Without dropout, which keeps nothing and cannot draw on the meta device."""
-    if scoring is None or not model.spec.alibi_bias_max:
+    if bias is None or not model.spec.alibi_bias_max:
         return None
     own_heads = len(layer.self_attn.q_proj.weight) // model.spec.head_size
-    return Scoring(scoring.positions, torch.empty(own_heads, device="meta"), 0)
+    return AttentionBias(bias.positions, torch.empty(own_heads, device="meta"), 0)

@@ -13,7 +13,7 @@ from tunekit.modules.linear import Linear
 from tunekit.ops.backend import Backend
 from tunekit.ops.offload import WINDOW
 from tunekit.parallel.layer_trace import trace_layers
-from tunekit.parallel.layouts import Layout, stages
+from tunekit.parallel.mesh import Mesh, stages
 from tunekit.parallel.tensor import cut_axis
 from tunekit.plan import Recompute
 
@@ -28,27 +28,27 @@ class Held(NamedTuple):
     host: float = 0  # what is offloaded
 
 
-def fixed_memory(models: Sequence[Decoder], backend: Backend, layout: Layout, state_bytes: float) -> Held:
+def fixed_memory(models: Sequence[Decoder], backend: Backend, mesh: Mesh, state_bytes: float) -> Held:
     """The fullest process's peak bytes, less its activations. On a CPU that includes what the process holds now."""
-    device, host = map(sum, zip(*(_model_memory(each, backend, layout, state_bytes) for each in models), strict=True))
+    device, host = map(sum, zip(*(_model_memory(each, backend, mesh, state_bytes) for each in models), strict=True))
     if backend.device.type == "cpu":
         device, host = device + host + psutil.Process().memory_info().rss, 0
     return Held(device + _RUNTIME[backend.device.type], host)
 
 
-def _model_memory(model: Decoder, backend: Backend, layout: Layout, state_bytes: float) -> Held:
+def _model_memory(model: Decoder, backend: Backend, mesh: Mesh, state_bytes: float) -> Held:
     layers = model.model.layers
     gathered_bytes = 2 if gathers_narrow(layers["0"], backend) else 4
-    units = {f"model.layers.{index}": _size(layers[index], backend, layout.tensor, gathered_bytes) for index in layers}
+    units = {f"model.layers.{index}": _size(layers[index], backend, mesh.tensor, gathered_bytes) for index in layers}
     units |= {} if model.spec.tied else {"model.embed_tokens": _size(model.model.embed_tokens, backend)}
     options = []
-    for stage in stages(model.spec, layout.pipeline):
+    for stage in stages(model.spec, mesh.pipeline):
         has_head = model.reads("lm_head", stage) or (model.spec.tied and 0 in stage)
         own = _size(model.lm_head, backend) if has_head else _Size(0, 0, 0)
-        held = _weight_memory(own, [units[name] for name in units if model.reads(name, stage)], layout, state_bytes)
+        held = _weight_memory(own, [units[name] for name in units if model.reads(name, stage)], mesh, state_bytes)
         # Beside the gradient that the step has gathered, a pass makes one for a trained head and one for the embedding.
         head = model.lm_head.weight
-        summed = head.requires_grad and model.reads("lm_head", stage) and not layout.sharded  # or counted as a unit's
+        summed = head.requires_grad and model.reads("lm_head", stage) and not mesh.sharded  # or counted as a unit's
         options.append((held.device + (4 + 4 * model.spec.tied) * head.numel() * summed, held.host))
     return Held(*map(max, zip(*options, strict=True)))
 
@@ -68,11 +68,11 @@ class _Size(NamedTuple):
     gathered_bytes: float
 
 
-def _size(unit: nn.Module, backend: Backend, peers: int = 1, gathered_bytes: int = 4) -> _Size:
+def _size(unit: nn.Module, backend: Backend, tensor: int = 1, gathered_bytes: int = 4) -> _Size:
     linear = {each.weight: each for each in unit.modules() if isinstance(each, Linear)}
     frozen = trained = 0.0
     for name, each in unit.named_parameters():
-        parts = peers if peers > 1 and cut_axis(name) is not None else 1
+        parts = tensor if tensor > 1 and cut_axis(name) is not None else 1
         if each.requires_grad:
             trained += each.numel() / parts
         elif layer := linear.get(each):
@@ -82,34 +82,34 @@ def _size(unit: nn.Module, backend: Backend, peers: int = 1, gathered_bytes: int
     return _Size(frozen, trained, frozen + gathered_bytes * trained)
 
 
-def _weight_memory(head: _Size, others: list[_Size], layout: Layout, state_bytes: float) -> Held:
+def _weight_memory(head: _Size, others: list[_Size], mesh: Mesh, state_bytes: float) -> Held:
     """Weights, gradients and optimizer state, of the units that are sharded and gathered together."""
     frozen, trained, whole = map(math.fsum, zip(head, *others, strict=True))
-    if not layout.sharded:
+    if not mesh.sharded:
         return Held(frozen + trained * (8 + state_bytes))
-    shards = (trained * (8 + state_bytes) + frozen * (layout.shard_stage == 3)) / layout.shard
-    if layout.shard_stage == 3:  # the unit at work, the next, and the message that brings it
+    shards = (trained * (8 + state_bytes) + frozen * (mesh.shard_stage == 3)) / mesh.shard
+    if mesh.shard_stage == 3:  # the unit at work, the next, and the message that brings it
         whole = head.gathered_bytes + sum(sorted(each.gathered_bytes for each in others)[-3:])
     whole += 10 * max(each.trained for each in (head, *others))  # a unit's gradient, its message and the answer
-    if layout.shard_stage == 1:  # the shards of the gradients are made only as the whole ones are freed
-        whole += 4 * trained * (1 - (not layout.offload) / layout.shard)
-    pinned = shards - trained * state_bytes / layout.shard
-    return Held(whole, shards + pinned * (_PINNED - 1)) if layout.offload else Held(whole + shards)
+    if mesh.shard_stage == 1:  # the shards of the gradients are made only as the whole ones are freed
+        whole += 4 * trained * (1 - (not mesh.offload) / mesh.shard)
+    pinned = shards - trained * state_bytes / mesh.shard
+    return Held(whole, shards + pinned * (_PINNED - 1)) if mesh.offload else Held(whole + shards)
 
 
 def activation_memory(
-    model: Decoder, backend: Backend, tokens: int, recompute: Recompute, layout: Layout, microbatches: int = 1
+    model: Decoder, backend: Backend, tokens: int, recompute: Recompute, mesh: Mesh, microbatches: int = 1
 ) -> Held:
     """From a traced layer of each kind. A pipeline's first stage keeps a micro-batch for each stage."""
-    spec, traces = model.spec, trace_layers(model, backend, recompute, layout.tensor)
-    share = layout.pipeline * len(stages(spec, layout.pipeline)[0]) / spec.layers
+    spec, traces = model.spec, trace_layers(model, backend, recompute, mesh.tensor)
+    share = mesh.pipeline * len(stages(spec, mesh.pipeline)[0]) / spec.layers
     kept = share * sum(each.layers * each.fit(lambda one: one.kept).at(tokens) for each in traces)
     host = 0.0
     if backend.offload:
         host = _PINNED * kept
-        kept = layout.pipeline * WINDOW * max(each.fit(lambda one: one.largest_kept).at(tokens) for each in traces)
-    if layout.pipeline > 1:
-        kept += tokens * min(microbatches, ROUND_PER_STAGE * layout.pipeline) * 2 * 4 * spec.width
+        kept = mesh.pipeline * WINDOW * max(each.fit(lambda one: one.largest_kept).at(tokens) for each in traces)
+    if mesh.pipeline > 1:
+        kept += tokens * min(microbatches, ROUND_PER_STAGE * mesh.pipeline) * 2 * 4 * spec.width
     # Offloaded, what a layer keeps is back on the device only while that layer works.
     working = max(each.fit(lambda one: one.peak - one.kept * (not backend.offload)).at(tokens) for each in traces)
     # Whole rows of logits, which a loss or an evaluator with its own scores needs. The default head takes less.

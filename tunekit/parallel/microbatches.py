@@ -16,13 +16,18 @@ class Microbatch(NamedTuple):
     tokens: int  # after sharing; at most this many
 
 
+def tokens_alone(example: Example, share_prefixes: bool) -> int:
+    """The tokens that an example computes in a micro-batch of its own."""
+    return tree_size(example.sequences) if share_prefixes else example.token_count
+
+
 def lined_up(examples: Sequence[Example], share_prefixes: bool) -> tuple[Sequence[Example], np.ndarray, np.ndarray]:
     """The examples in order, the tokens of each alone, and those that it shares with the one before."""
     if share_prefixes:
         examples = sorted(examples, key=lambda example: example.sequences[-1].tokens.tobytes())
     last = [example.sequences[-1].tokens for example in examples]
     shared = [0, *(common_prefix(a, b) * share_prefixes for a, b in pairwise(last))]
-    alone = [tree_size(example.sequences) if share_prefixes else example.token_count for example in examples]
+    alone = [tokens_alone(example, share_prefixes) for example in examples]
     return examples, np.array(alone, int), np.array(shared[: len(alone)], int)
 
 
@@ -56,7 +61,7 @@ def cut_in_step(
 ) -> list[list[Example]]:
     """The micro-batches of one of several shares that must all run equally many. An empty one stands for filler.
 
-    Those processes wait for each other in every pass, so a share that needs fewer is cut finer.
+    Those ranks wait for each other in every pass, so a share that needs fewer is cut finer.
     """
     cuts = [cut(share, budget, share_prefixes) for share in shares]
     count, chosen = max(1, *map(len, cuts)), cuts[own]

@@ -19,19 +19,19 @@ Pass = Callable[[int, Tensor | None], Tensor]
 
 
 class Pipeline:
-    """The group's first process is the last stage, so that rank 0, whose state is saved, computes the loss."""
+    """The group's first rank is the last stage, so that rank 0, whose state is saved, computes the loss."""
 
     def __init__(self, group: Any, width: int, device: torch.device) -> None:
         self._group, self._width, self._device = group, width, device
         self._count = group.size()
         self.stage = self._count - 1 - group.rank()
 
-    def run(self, forward: Pass, sizes: Sequence[int]) -> None:
-        """`sizes` are the micro-batches' tokens. With gradients enabled, this runs backward too."""
+    def run(self, forward: Pass, sizes: Sequence[int], *, training: bool) -> None:
+        """`sizes` are the micro-batches' tokens. `training` runs the backward passes too."""
         rounds = -(-len(sizes) // (ROUND_PER_STAGE * self._count))
         for numbers in torch.arange(len(sizes)).chunk(rounds) if sizes else []:
             try:
-                self._round(forward, {number: sizes[number] for number in numbers.tolist()})
+                self._round(forward, {number: sizes[number] for number in numbers.tolist()}, training)
             except RuntimeError as error:
                 raise error.__cause__ or error from None  # torch wraps what a stage raises
 
@@ -46,8 +46,8 @@ class Pipeline:
             distributed.send(output, group=self._group, group_dst=self._group.rank() - 1)
         return output
 
-    def _round(self, forward: Pass, sizes: dict[int, int]) -> None:
-        trains, first, last = torch.is_grad_enabled(), self.stage == 0, self.stage == self._count - 1
+    def _round(self, forward: Pass, sizes: dict[int, int], trains: bool) -> None:
+        first, last = self.stage == 0, self.stage == self._count - 1
         message = torch.empty(max(sizes.values()), self._width, device="meta", requires_grad=trains)
         tickets = torch.zeros(len(sizes), device=self._device)  # a schedule cuts its input into the micro-batches
         stage = PipelineStage(

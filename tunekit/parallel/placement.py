@@ -1,6 +1,6 @@
-"""Puts this process's part of a model in place, and knows which process holds which piece of each parameter.
+"""Puts this rank's part of a model in place, and knows which rank holds which piece of each parameter.
 
-Whatever the layout, one rule gives the gradients: each is summed over the processes that hold the same piece.
+Whatever the layout, one rule gives the gradients: each is summed over the ranks that hold the same piece.
 """
 
 from __future__ import annotations
@@ -16,30 +16,27 @@ import torch.distributed as distributed
 from torch import Tensor, nn
 
 from tunekit import world
-from tunekit.checkpoint.huggingface import EMBEDDING, HEAD, Fetch
+from tunekit.checkpoint.huggingface import EMBEDDING, HEAD, Fetch, HFCheckpointer
 from tunekit.checkpoint.pieces import Box, assemble
+from tunekit.errors import UserError
 from tunekit.models.decoder import Decoder
-from tunekit.modules.peers import Peers
-from tunekit.ops.backend import Backend
-from tunekit.parallel.layouts import Layout, stages
+from tunekit.modules.tensor_group import TensorParallelGroup
+from tunekit.ops.backend import Backend, is_out_of_memory
+from tunekit.parallel.mesh import DIMENSIONS, Mesh, stages
 from tunekit.parallel.replicas import backends, connect, sum_gradients
 from tunekit.parallel.tensor import cut_axis, keep_own_part
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # they import parts of torch that take a second, which one device does without
     from tunekit.parallel.pipeline import Pipeline
     from tunekit.parallel.shards import Shards
 
 
 class Placement:
-    """Make it while the model is on the meta device, `place` each layer as it loads and then the model, and `survey`.
+    """Moves this rank's part of a model from the meta device to the real one, a layer at a time."""
 
-    Tensor peers talk most, so they are neighbouring ranks; then come shards, replicas and pipeline stages.
-    """
-
-    def __init__(self, model: Decoder, layout: Layout, backend: Backend) -> None:
-        self._model, self.layout, self._device = model, layout, backend.device
-        self.outline = copy.deepcopy(model) if layout.split else model  # has the whole shapes
-        self.share = world.rank() // layout.tensor % layout.shares
+    def __init__(self, model: Decoder, mesh: Mesh, backend: Backend, checkpointer: HFCheckpointer, seed: int) -> None:
+        self._model, self._mesh, self._device = model, mesh, backend.device
+        self.unsharded = copy.deepcopy(model) if mesh.split else model  # has the whole shapes
         self.trained: dict[str, nn.Parameter] = {}
         self.boxes: dict[str, Box] = {}
         self.shards: Shards | None = None
@@ -47,11 +44,24 @@ class Placement:
         self._holders: dict[str, dict[Box, list[int]]] = defaultdict(dict)
         self._dtypes: dict[str, torch.dtype] = {}
         self._sums: list[tuple[Any, list[str]]] = []
-        self._own_world = layout.split and not distributed.is_initialized()
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device.index or 0)
+        self._own_world = mesh.split and not distributed.is_initialized()
         if self._own_world:  # FSDP2 needs one, even to offload
             distributed.init_process_group(backends(), store=distributed.HashStore(), rank=0, world_size=1)
-        if layout.split:
-            self._join(backend)
+        try:
+            if mesh.split:
+                self._join(backend)
+            checkpointer.load(model, backend.device, backend.weights, seed, place=self._keep_own_part)
+        except BaseException as error:
+            self.close()
+            if not (isinstance(error, RuntimeError | MemoryError) and is_out_of_memory(error)):
+                raise
+            fix = "Use" if model.quantised else "Train LoRA with model.quantize_base=true, or use"
+            raise UserError(
+                f"The weights alone do not fit on {backend.device}. {fix} more devices or a smaller model."
+            ) from error
+        self._find_holders()
 
     def _join(self, backend: Backend) -> None:
         from torch.distributed.device_mesh import init_device_mesh
@@ -59,30 +69,31 @@ class Placement:
         from tunekit.parallel.pipeline import Pipeline
         from tunekit.parallel.shards import Shards
 
-        layout, model, names = self.layout, self._model, ("pipeline", "replicate", "shard", "tensor")
-        mesh = init_device_mesh(self._device.type, tuple(getattr(layout, each) for each in names), mesh_dim_names=names)
-        if layout.sharded:
-            self.shards = Shards(mesh["shard"], layout, backend)
-        if layout.tensor > 1:
-            model.peers = Peers(mesh.get_group("tensor"), mesh.get_local_rank("tensor"), layout.tensor)
-        if layout.pipeline > 1:
-            connect(self._device, group := mesh.get_group("pipeline"))
+        mesh, model = self._mesh, self._model
+        degrees = tuple(getattr(mesh, each) for each in DIMENSIONS)
+        ranks = init_device_mesh(self._device.type, degrees, mesh_dim_names=DIMENSIONS)
+        if mesh.sharded:
+            self.shards = Shards(ranks["shard"], mesh, backend)
+        if mesh.tensor > 1:
+            model.tensor_group = TensorParallelGroup(ranks.get_group("tensor"), mesh.rank_in("tensor"), mesh.tensor)
+        if mesh.pipeline > 1:
+            connect(self._device, group := ranks.get_group("pipeline"))
             self.pipeline = Pipeline(group, model.spec.width, self._device)
-            model.stage = stages(model.spec, layout.pipeline)[self.pipeline.stage]
+            model.stage = stages(model.spec, mesh.pipeline)[self.pipeline.stage]
 
-    def place(self, part: nn.Module) -> None:
+    def _keep_own_part(self, part: nn.Module) -> None:
         """Drop what others hold of a part that has just been loaded whole."""
-        if self.layout.tensor > 1 and part is not self._model:
-            keep_own_part(part, self._model.peers)
+        if self._mesh.tensor > 1 and part is not self._model:
+            keep_own_part(part, self._model.tensor_group)
         if self.shards:
             self.shards.add(part)
 
-    def survey(self) -> None:
+    def _find_holders(self) -> None:
         starts = {name: [0] * each.ndim for name, each in self._model.named_parameters() if not each.is_meta}
         for name, start in starts.items():
             parameter = self._model.get_parameter(name)
             if (axis := cut_axis(name)) is not None:
-                start[axis] = self._model.peers.rank * parameter.shape[axis]
+                start[axis] = self._model.tensor_group.rank * parameter.shape[axis]
             start[0] += self.shards.first_row(parameter) if self.shards else 0
         if self.shards:
             self.shards.show_pieces(self._model)
@@ -96,7 +107,7 @@ class Placement:
                 if not box.is_empty:
                     self._holders[name].setdefault(box, []).append(rank)
         together = defaultdict(list)
-        for name in (name for name, each in self.outline.named_parameters() if each.requires_grad):
+        for name in (name for name, each in self.unsharded.named_parameters() if each.requires_grad):
             for ranks in self._holders[name].values():
                 together[tuple(ranks)].append(name)
         for members in sorted(each for each in together if len(each) > 1):  # all make every group, in one order
@@ -106,17 +117,17 @@ class Placement:
                 self._sums.append((group, together[members]))
 
     def owns(self, name: str) -> bool:
-        """Whether no earlier rank holds this process's piece. Between them, the processes own each value once."""
+        """Whether no earlier rank holds this rank's piece. Between them, the ranks own each value once."""
         return any(ranks[0] == world.rank() for ranks in self._holders[name].values())
 
     def sum_gradients(self) -> None:
         for group, names in self._sums:
             sum_gradients([self.trained[name] for name in names], group)
 
-    def gradient_norm(self) -> Tensor:
-        pieces = [each for name, each in self.trained.items() if not self.layout.split or self.owns(name)]
-        norm = torch.nn.utils.get_total_norm([each.grad for each in pieces if each.grad is not None])
-        return torch.tensor(world.gathered(float(norm))).norm() if self.layout.split else norm
+    def owned_gradient_norm(self) -> Tensor:
+        """The norm of the pieces that this rank owns. Over the ranks, the squares add up to the whole's."""
+        gradients = [each.grad for name, each in self.trained.items() if each.grad is not None and self.owns(name)]
+        return torch.nn.utils.get_total_norm(gradients)
 
     def computing(self) -> AbstractContextManager[None]:
         """Around passes of the model."""
@@ -124,8 +135,8 @@ class Placement:
 
     @contextmanager
     def gathering(self) -> Iterator[Fetch | None]:
-        """Every process enters this. The leader may then fetch whole parameters, while the others wait and serve."""
-        if not self.layout.split:
+        """Every rank enters this. The leader may then fetch whole parameters, while the others wait and serve."""
+        if not self._mesh.split:
             yield None
         elif world.is_leader():
             try:

@@ -1,7 +1,6 @@
 """Fills in what a plan leaves open: the leanest values that fit and are nearly the fastest."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
@@ -10,14 +9,15 @@ import torch
 from tunekit.batch import Example
 from tunekit.models.decoder import Decoder
 from tunekit.ops.backend import Backend
+from tunekit.ops.device_memory import available_memory
 from tunekit.ops.rates import nominal_rates
-from tunekit.parallel.device_memory import available_memory
 from tunekit.parallel.layer_trace import trace_layers
-from tunekit.parallel.layouts import Layout
 from tunekit.parallel.memory import Held, activation_memory, fixed_memory
+from tunekit.parallel.mesh import Mesh
 from tunekit.parallel.microbatches import cut
+from tunekit.parallel.resolved import ResolvedPlan
 from tunekit.parallel.timing import LAUNCH_SECONDS, layer_seconds, offload_seconds
-from tunekit.plan import KernelChoice, Plan, Recompute
+from tunekit.plan import Plan, Recompute
 
 _BUDGETS = [256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576, 32768]
 _SLOWDOWN: dict[Recompute, float] = {"none": 1, "product": 1.1, "attention": 1.2, "layer": 1.5}
@@ -28,27 +28,9 @@ HEADROOM = 0.9
 _PRICE_PER_BYTE = 0.15 / 1e9  # a gigabyte saved is worth 15% of the speed
 
 
-@dataclass(frozen=True)
-class Chosen(Layout):
-    """A plan with nothing left open."""
-
-    microbatch_tokens: int
-    share_prefixes: bool
-    recompute: Recompute
-    peak_memory_bytes: int  # estimated
-    host_memory_bytes: int = 0  # that offloading takes
-    kernels: KernelChoice = "auto"
-
-    def smaller(self, largest: int, shortest_possible: int, *, may_recompute: bool) -> "Chosen | None":
-        """The next plan to try after a micro-batch of `largest` tokens ran out of memory."""
-        if largest > shortest_possible and self.microbatch_tokens > 1:
-            return replace(self, microbatch_tokens=max(min(largest, self.microbatch_tokens) // 2, 1))
-        return replace(self, recompute="layer") if may_recompute and self.recompute != "layer" else None
-
-
 def choose_plan(
     plan: Plan,
-    layouts: Sequence[Layout],
+    meshes: Sequence[Mesh],
     model: Decoder,
     backend: Backend,
     steps: Sequence[Sequence[Example]],
@@ -56,7 +38,7 @@ def choose_plan(
     state_bytes: float,
     available: int | None,
     frozen: Sequence[Decoder] = (),
-) -> Chosen:
+) -> ResolvedPlan:
     """The fastest that fits, or else the smallest.
 
     `steps` are shares of a few of the run's steps, and `longest` is the size of its largest example. The
@@ -70,26 +52,35 @@ def choose_plan(
     }
     fullest = {each: max(longest, min(each, round(1.1 * max(map(max, cuts[each]))))) for each in budgets}
     host = available_memory(torch.device("cpu")) or 0
-    options: list[tuple[tuple[bool, float], Layout, Held, Recompute, int]] = []
-    for number, layout in enumerate(layouts):
-        held = fixed_memory([model, *frozen], backend, layout, state_bytes)
+    options: list[tuple[tuple[bool, float], Mesh, Held, Recompute, int]] = []
+    for number, mesh in enumerate(meshes):
+        held = fixed_memory([model, *frozen], backend, mesh, state_bytes)
         if held.host > host and plan.offload is None:
             continue
-        cost = pass_cost(model, backend, layout)
+        cost = pass_cost(model, backend, mesh)
         cost = cost._replace(overhead=cost.overhead + backend.multiple / 2)  # the filler
-        costs = {each: sum(cost.of_share(sizes, layout.pipeline) for sizes in cuts[each]) for each in budgets}
+        costs = {each: sum(cost.of_share(sizes, mesh.pipeline) for sizes in cuts[each]) for each in budgets}
         for each in budgets if backend.device.type == "cpu" else []:  # whose memory other programs need too
-            costs[each] *= 1 + _PRICE_PER_BYTE * activation_memory(model, backend, fullest[each], "none", layout).device
+            costs[each] *= 1 + _PRICE_PER_BYTE * activation_memory(model, backend, fullest[each], "none", mesh).device
         enough = min(each for each in budgets if costs[each] <= _TOLERANCE * min(costs.values()))
         for level, budget in product([plan.recompute] if plan.recompute else _SLOWDOWN, budgets):
             if budget <= enough:
-                price = costs[budget] * _slowdown(model, backend, layout, level) * _TOLERANCE**number
-                options.append(((layout.offload, price), layout, held, level, budget))
+                price = costs[budget] * _slowdown(model, backend, mesh, level) * _TOLERANCE**number
+                options.append(((mesh.offload, price), mesh, held, level, budget))
     tried = []
-    for _, layout, held, level, budget in sorted(options, key=lambda each: each[0]):
-        passing = activation_memory(model, backend, fullest[budget], level, layout, max(map(len, cuts[budget])))
-        peaks = int(held.device + passing.device), int(held.host + passing.host)
-        chosen = Chosen(budget, plan.share_prefixes, level, *peaks, plan.kernels, **vars(layout))
+    for _, mesh, held, level, budget in sorted(options, key=lambda each: each[0]):
+        passing = activation_memory(model, backend, fullest[budget], level, mesh, max(map(len, cuts[budget])))
+        chosen = ResolvedPlan(
+            asked=plan,
+            backend=backend,
+            mesh=mesh,
+            microbatch_tokens=budget,
+            recompute=level,
+            share_prefixes=plan.share_prefixes,
+            peak_memory_bytes=int(held.device + passing.device),
+            host_memory_bytes=int(held.host + passing.host),
+            available_memory_bytes=available,
+        )
         host_fits = not passing.host or chosen.host_memory_bytes <= HEADROOM * host
         if host_fits and (available is None or chosen.peak_memory_bytes <= HEADROOM * available):
             return chosen
@@ -111,16 +102,16 @@ class PassCost(NamedTuple):
         return sum(map(self.of, sizes)) + (stages - 1) * self.of(max(sizes))
 
 
-def pass_cost(model: Decoder, backend: Backend, layout: Layout) -> PassCost:
+def pass_cost(model: Decoder, backend: Backend, mesh: Mesh) -> PassCost:
     size = sum(each.numel() for each in model.parameters())
     trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
-    sent = layout.sharded * {1: 0, 2: trained / size / 2, 3: 1}[layout.shard_stage]
-    sent *= _FAR if layout.offload or layout.shards_across_machines else 1
+    sent = mesh.sharded * {1: 0, 2: trained / size / 2, 3: 1}[mesh.shard_stage]
+    sent *= _FAR if mesh.offload or mesh.shards_across_machines else 1
     if backend.device.type == "cpu":
         # Reading the weights, as measured: where products are faster, it counts for more. And sending them.
         reading = 80 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 32
         return PassCost(reading + 100 * sent)
-    traces = trace_layers(model, backend, "none", layout.tensor)
+    traces = trace_layers(model, backend, "none", mesh.tensor)
     seconds = layer_seconds(traces, nominal_rates(backend))
     launches = sum(each.layers * len(each.large.forward + each.large.backward) for each in traces)
     # A small product leaves much of a GPU idle, which the roofline does not show.
@@ -128,10 +119,10 @@ def pass_cost(model: Decoder, backend: Backend, layout: Layout) -> PassCost:
     return PassCost(overhead, launches * LAUNCH_SECONDS / seconds.per_token)
 
 
-def _slowdown(model: Decoder, backend: Backend, layout: Layout, level: Recompute) -> float:
+def _slowdown(model: Decoder, backend: Backend, mesh: Mesh, level: Recompute) -> float:
     """Offloaded activations travel while the device computes, so the slower of the two counts."""
     if not backend.offload:
         return _SLOWDOWN[level]
-    computing = layer_seconds(trace_layers(model, backend, "none", layout.tensor), nominal_rates(backend))
-    travelling = offload_seconds(trace_layers(model, backend, level, layout.tensor))
+    computing = layer_seconds(trace_layers(model, backend, "none", mesh.tensor), nominal_rates(backend))
+    travelling = offload_seconds(trace_layers(model, backend, level, mesh.tensor))
     return max(_SLOWDOWN[level], travelling.per_token / computing.per_token)

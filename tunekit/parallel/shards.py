@@ -16,30 +16,30 @@ from torch.distributed.tensor import DTensor
 
 from tunekit.models.decoder import Decoder, Layer
 from tunekit.ops.backend import Backend
-from tunekit.parallel.layouts import Layout
 from tunekit.parallel.memory import gathers_narrow
+from tunekit.parallel.mesh import Mesh
 
 
 class Shards:
-    def __init__(self, mesh: DeviceMesh, layout: Layout, backend: Backend) -> None:
-        self._mesh, self._layout, self._backend = mesh, layout, backend
+    def __init__(self, ranks: DeviceMesh, mesh: Mesh, backend: Backend) -> None:
+        self._ranks, self._mesh, self._backend = ranks, mesh, backend
         self._units: list[FSDPModule] = []
         self._places: list[tuple[nn.Module, str, DTensor, nn.Parameter]] = []
 
     def add(self, unit: nn.Module) -> None:
         if isinstance(unit, Decoder) and not unit.spec.tied and 0 in unit.stage:
             self.add(unit.model.embed_tokens)
-        frozen_too = self._layout.shard_stage == 3
+        frozen_too = self._mesh.shard_stage == 3
         narrow = isinstance(unit, Layer) and gathers_narrow(unit, self._backend)
         pinned = self._backend.device.type == "cuda"
         sharded: Any = fully_shard(
             unit,
-            mesh=self._mesh,
+            mesh=self._ranks,
             reshard_after_forward=frozen_too and not isinstance(unit, Decoder),
             mp_policy=MixedPrecisionPolicy(
                 torch.bfloat16 if narrow else None, torch.float32 if narrow else None, cast_forward_inputs=False
             ),
-            offload_policy=CPUOffloadPolicy(pin_memory=pinned) if self._layout.offload else OffloadPolicy(),
+            offload_policy=CPUOffloadPolicy(pin_memory=pinned) if self._mesh.offload else OffloadPolicy(),
             ignored_params={
                 each for each in unit.parameters() if each.is_meta or not (each.requires_grad or frozen_too)
             },
@@ -47,20 +47,20 @@ class Shards:
         self._units.append(sharded)
 
     def before_backward(self, *, last: bool) -> None:
-        stage = self._layout.shard_stage
+        stage = self._mesh.shard_stage
         for unit in self._units:
             unit.set_requires_gradient_sync(last or stage > 1, recurse=False)
             # The model's own unit is gathered throughout a pass, so freeing it between two would save nothing.
             unit.set_reshard_after_backward(last or (stage == 3 and not isinstance(unit, Decoder)), recurse=False)
 
     def first_row(self, parameter: Tensor) -> int:
-        """Of the rows that this process holds, while the parameter is still FSDP2's."""
+        """Of the rows that this rank holds, while the parameter is still FSDP2's."""
         if not isinstance(parameter, DTensor):
             return 0
-        return min(len(parameter), -(-len(parameter) // self._mesh.size()) * self._mesh.get_local_rank())
+        return min(len(parameter), -(-len(parameter) // self._ranks.size()) * self._ranks.get_local_rank())
 
     def show_pieces(self, model: nn.Module) -> None:
-        """Between passes, modules hold plain pieces. Arithmetic on a DTensor would wait for the other processes."""
+        """Between passes, modules hold plain pieces. Arithmetic on a DTensor would wait for the other ranks."""
         pieces: dict[Tensor, nn.Parameter] = {}
         for module in model.modules():
             for name, each in module.named_parameters(recurse=False):

@@ -8,7 +8,7 @@ from tunekit.models.decoder import Decoder
 from tunekit.ops.backend import Backend
 from tunekit.ops.rates import Rates
 from tunekit.parallel.layer_trace import ROW, LayerPass, LayerTrace, Line, trace_layers
-from tunekit.parallel.layouts import Layout
+from tunekit.parallel.mesh import Mesh
 from tunekit.plan import Recompute
 
 LAUNCH_SECONDS = 20e-6  # of Python and dispatch, for each launch
@@ -34,15 +34,15 @@ class Passes(NamedTuple):
 
 
 def step_seconds(
-    passes: Sequence[Passes], batches: Sequence[Batch], backend: Backend, layout: Layout, rates: Rates
+    passes: Sequence[Passes], batches: Sequence[Batch], backend: Backend, mesh: Mesh, rates: Rates
 ) -> float:
-    """For one process's micro-batches. What processes send each other is left out."""
+    """For one rank's micro-batches. What ranks send each other is left out."""
     if backend.device.type == "cpu":
         rates = Rates(rates.flops * _CPU_SHARES.flops, rates.bandwidth * _CPU_SHARES.bandwidth)
-    each = [sum(_pass_seconds(one, batch, backend, layout, rates) for one in passes) for batch in batches]
+    each = [sum(_pass_seconds(one, batch, backend, mesh, rates) for one in passes) for batch in batches]
     trained = sum(value.numel() for value in passes[0].model.parameters() if value.requires_grad)
-    update = _OPTIMIZER_BYTES * trained / (layout.shard * layout.tensor) / rates.bandwidth
-    return (sum(each) + (layout.pipeline - 1) * max(each, default=0) + update) / layout.pipeline
+    update = _OPTIMIZER_BYTES * trained / (mesh.shard * mesh.tensor) / rates.bandwidth
+    return (sum(each) + (mesh.pipeline - 1) * max(each, default=0) + update) / mesh.pipeline
 
 
 def layer_seconds(traces: Sequence[LayerTrace], rates: Rates, *, backward: bool = True) -> Line:
@@ -64,9 +64,9 @@ def _over_layers(traces: Sequence[LayerTrace], lines: Sequence[Line]) -> Line:
     return Line(*(sum(trace.layers * line[part] for trace, line in pairs) for part in range(2)))
 
 
-def _pass_seconds(passes: Passes, batch: Batch, backend: Backend, layout: Layout, rates: Rates) -> float:
+def _pass_seconds(passes: Passes, batch: Batch, backend: Backend, mesh: Mesh, rates: Rates) -> float:
     (model, trains, recompute), tokens, scored = passes, len(batch.tokens), len(batch.head_select)
-    spec, traces = model.spec, trace_layers(model, backend, recompute, layout.tensor)
+    spec, traces = model.spec, trace_layers(model, backend, recompute, mesh.tensor)
     # About two thirds of the last layer run only on the rows that the head needs.
     layers = layer_seconds(traces, rates, backward=trains).at(tokens - (tokens - scored) * 2 / 3 / spec.layers)
 
@@ -88,7 +88,7 @@ def _pass_seconds(passes: Passes, batch: Batch, backend: Backend, layout: Layout
     per_logit = (
         2 * products * spec.width / rates.flops + (4 if backend.kernels.head == "triton" else 12) / rates.bandwidth
     )
-    device = layers + (attention + scored * spec.vocab_size * per_logit) / layout.tensor
+    device = layers + (attention + scored * spec.vocab_size * per_logit) / mesh.tensor
 
     if backend.offload and trains:
         device = max(device, offload_seconds(traces).at(tokens))

@@ -7,7 +7,7 @@ from rich.text import Text
 from tunekit.batch import TokenSequence
 from tunekit.data.examples.index import Examples
 from tunekit.data.tokens.tokenizer import ChatTokenizer
-from tunekit.parallel.layouts import Layout
+from tunekit.parallel.mesh import Mesh
 from tunekit.preflight.report import Report
 from tunekit.terminal import console, gigabytes, printable, warn
 
@@ -58,8 +58,8 @@ def _duration(report: Report) -> str:
 
 
 def _in_effect(plan: dict[str, object]) -> dict[str, object]:
-    idle = {name: plan[name] == value for name, value in vars(Layout()).items()}
-    idle["shard_stage"] = not Layout.of(plan).sharded
+    idle = {name: plan[name] == value for name, value in vars(Mesh()).items()}
+    idle["shard_stage"] = not Mesh.of(plan).sharded
     idle["kernels"] = plan["kernels"] == "auto"
     return {name: value for name, value in plan.items() if not idle.get(name)}
 

@@ -11,11 +11,11 @@ from tunekit.ops.backend import DTYPES, Backend, absence, choose_backend, device
 from tunekit.ops.choice import fast_forms, interprets
 from tunekit.ops.delta_rule import Heads
 from tunekit.ops.device_cache import library_versions
+from tunekit.ops.device_memory import available_memory
 from tunekit.ops.rates import bandwidth, product_rate
 from tunekit.ops.rope import HeadShape
 from tunekit.ops.trials import Shapes
 from tunekit.ops.verdicts import Verdict, check
-from tunekit.parallel.device_memory import available_memory
 from tunekit.terminal import console, gigabytes, printable
 
 # Between them, the features that the families' kernels have

@@ -14,7 +14,7 @@ class Preflight(Hook):
     leader_only = True
 
     def check(self, trainer: Trainer) -> None:
-        report = examine(trainer, download=True)
+        report = examine(trainer, trainer.plan, download=True)
         show_summary(report)
         show_warnings(report)
         trainer.findings["data"] = {key: value for key, value in asdict(report).items() if key != "rows_by_reason"}

@@ -12,7 +12,8 @@ from tunekit.data.examples.index import Examples
 from tunekit.errors import UserError
 from tunekit.hub import has_weights
 from tunekit.ops.backend import Backend, absence, dtype_name
-from tunekit.parallel.device_memory import available_memory
+from tunekit.ops.device_memory import available_memory
+from tunekit.parallel.resolved import ResolvedPlan
 from tunekit.preflight.reference import check_reference
 from tunekit.preflight.stop_token import unlearnable_stop
 from tunekit.terminal import gigabytes
@@ -55,9 +56,9 @@ class Report:
     missing: list[str] = field(default_factory=list)  # inputs, without which most other fields are null
 
 
-def examine(trainer: Trainer, *, download: bool) -> Report:
-    """The engine has chosen its plan. Weight files are looked at if they are at hand, or with `download`."""
-    train, engine, model = trainer.data.dataset, trainer.engine, trainer.model
+def examine(trainer: Trainer, plan: ResolvedPlan, *, download: bool) -> Report:
+    """Weight files are looked at if they are at hand, or with `download`."""
+    train, backend, model = trainer.data.dataset, plan.backend, trainer.model
     tokenizer, val = trainer.tokenizer, trainer.validation
     for each in (train, val) if len(val) else (train,):
         each.expect(paired=trainer.objective.paired)
@@ -74,16 +75,16 @@ def examine(trainer: Trainer, *, download: bool) -> Report:
     look_at_weights = download or not trainer.checkpointer.reads_files or has_weights(trainer.checkpointer.source)
     if look_at_weights:
         trainer.checkpointer.check(model)
-    available = engine.available_memory or available_memory(engine.backend.device)
+    available = plan.available_memory_bytes
     warnings = [
-        None if engine.backend.card else absence(engine.backend.device),
+        None if backend.card else absence(backend.device),
         *findings.warnings(),
         *_overlaps(train, val, trainer.folder.settings.get("val_fraction")),
         _too_long(train, model.spec.context),
         _long_warmup(trainer),
-        _too_big(engine.chosen.peak_memory_bytes, available),
-        _too_big_for_host(engine.chosen.host_memory_bytes),
-        _slow_dtype(engine.backend),
+        _too_big(plan.peak_memory_bytes, available),
+        _too_big_for_host(plan.host_memory_bytes),
+        _slow_dtype(backend),
         check_reference(trainer, download=download),
         unlearnable_stop(trainer, tokenizer, findings.shapes, look_at_weights),
     ]
@@ -104,15 +105,15 @@ def examine(trainer: Trainer, *, download: bool) -> Report:
         parameters=sum(each.numel() for each in model.parameters()),
         trainable_parameters=sum(each.numel() for each in model.parameters() if each.requires_grad),
         adapted_modules=dict(Counter(path.rpartition(".")[2] for path in adapters(model))),
-        device=str(engine.backend.device),
-        dtype=dtype_name(engine.backend.weights),
-        compute_dtype=dtype_name(engine.backend.compute),
-        plan={name: getattr(engine.chosen, name) for name in vars(engine.plan)},
-        peak_memory_bytes=engine.chosen.peak_memory_bytes,
+        device=str(backend.device),
+        dtype=dtype_name(backend.weights),
+        compute_dtype=dtype_name(backend.compute),
+        plan=plan.settings(),
+        peak_memory_bytes=plan.peak_memory_bytes,
         available_memory_bytes=available,
-        host_memory_bytes=engine.chosen.host_memory_bytes,
-        kernels={name: form for name, form in vars(engine.backend.kernels).items() if form != "reference"},
-        card=engine.backend.card and engine.backend.card.name,
+        host_memory_bytes=plan.host_memory_bytes,
+        kernels={name: form for name, form in vars(backend.kernels).items() if form != "reference"},
+        card=backend.card and backend.card.name,
         warnings=[warning for warning in warnings if warning],
     )
 
@@ -153,7 +154,7 @@ def _rows(examples: Examples, chosen: np.ndarray, what: str) -> str | None:
 
 
 def _long_warmup(trainer: Trainer) -> str | None:
-    warmup = getattr(trainer.rehearsal.scheduler, "warmup_steps", 0)
+    warmup = getattr(trainer.optimizer_probe.scheduler, "warmup_steps", 0)
     if warmup < trainer.total_steps:
         return None
     return (

@@ -1,15 +1,20 @@
 """Writes the report however the run ends."""
 
+from __future__ import annotations
+
 import json
+from typing import TYPE_CHECKING
 
 from tunekit.disk import replace_text
-from tunekit.report.page import FINDINGS_FILE, FORMAT_VERSION, render, shorten
+from tunekit.formats import stamp
+from tunekit.report.page import FINDINGS_FILE, render, shorten
 from tunekit.terminal import console, printable, warn
-from tunekit.training import Hook
-from tunekit.training.trainer import Trainer
+
+if TYPE_CHECKING:  # `tunekit report` must not wait for torch
+    from tunekit.training.trainer import Trainer
 
 
-class Report(Hook):
+class Report:
     """Keeps the run's findings in report.json, from which `tunekit report` can draw report.html again."""
 
     leader_only = True
@@ -39,7 +44,7 @@ class Report(Hook):
         folder = trainer.folder.path
         status = {"finished": self._finished, "total_steps": trainer.total_steps, "best_step": trainer.best_step}
         try:
-            findings = {"format_version": FORMAT_VERSION, **status, **trainer.findings}
+            findings = {**stamp("report"), **status, **trainer.findings}
             replace_text(folder / FINDINGS_FILE, json.dumps(findings, indent=1))
             replace_text(folder / "report.html", render([folder]))
         except OSError as error:

@@ -9,14 +9,13 @@ from typing import Any
 import jinja2
 
 from tunekit.errors import UserError
-from tunekit.evaluation.evaluator import PREFIX
+from tunekit.formats import migrated
+from tunekit.history import EVAL_PREFIX, read_history
 from tunekit.recorded import recorded_settings
 from tunekit.report import charts
 from tunekit.terminal import gigabytes, printable
 from tunekit.text import read_json, read_text
-from tunekit.training.history import read_history
 
-FORMAT_VERSION = 1
 FINDINGS_FILE = "report.json"
 
 
@@ -37,7 +36,7 @@ class Run:
 
     @property
     def evaluated(self) -> list[str]:
-        return list(dict.fromkeys(name for line in self.history for name in line if name.startswith(PREFIX)))
+        return list(dict.fromkeys(name for line in self.history for name in line if name.startswith(EVAL_PREFIX)))
 
     @property
     def verdict(self) -> str:
@@ -84,7 +83,7 @@ class Run:
             found = {line["step"]: line[name] for line in self.history if name in line}
             ends = {step: found[step] for step in (min(found), max(found))}
             shown = (f"{'not finite' if got is None else f'{got:.4g}'} at step {at:,}" for at, got in ends.items())
-            yield name.removeprefix(PREFIX), " → ".join(shown)
+            yield name.removeprefix(EVAL_PREFIX), " → ".join(shown)
 
 
 _NO_VALIDATION = "No rows were held out, so nothing shows whether the model improved. Set val_fraction."
@@ -112,9 +111,7 @@ def shorten(text: str, length: int) -> str:
 def _read(folder: Path) -> Run:
     if (settings := recorded_settings(folder)) is None:
         raise UserError(f"{folder} is not a run's folder: it lacks config.yaml or metrics.jsonl.")
-    findings = read_json(path) if (path := folder / FINDINGS_FILE).is_file() else {}
-    if findings.get("format_version", 0) > FORMAT_VERSION:
-        raise UserError(f"{path} is from a later tunekit. Upgrade tunekit.")
+    findings = migrated("report", read_json(path), path) if (path := folder / FINDINGS_FILE).is_file() else {}
     return Run(str(folder), settings, read_history(folder), findings)
 
 
@@ -131,7 +128,7 @@ def _charts(runs: Sequence[Run]) -> Iterator[charts.Chart | None]:
     for name in dict.fromkeys(name for run in runs for name in run.evaluated):
         # One point is no curve, and a perplexity's is that of its cross-entropy, only harder to read.
         if any(len(run.series(name)) > 1 for run in runs) and not name.endswith("/Perplexity"):
-            yield chart(printable(name.removeprefix(PREFIX)), name, dotted=True)
+            yield chart(printable(name.removeprefix(EVAL_PREFIX)), name, dotted=True)
     yield chart("Learning rate", "lr")
     yield chart("Gradient norm", "grad_norm")
     yield chart("Speed, tokens/s", lambda line: line["tokens"] / line["seconds"] if line.get("seconds") else None)

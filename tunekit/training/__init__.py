@@ -1,15 +1,15 @@
 """The one training loop, and the hooks that surround it."""
 
-from tunekit.training.checkpoints import Checkpoint
-from tunekit.training.evaluate import Evaluate
 from tunekit.training.folder import RunFolder
-from tunekit.training.hook import Hook
-from tunekit.training.logs import Log
-from tunekit.training.profiling import Measure, Profiler
-from tunekit.training.progress import Progress
-from tunekit.training.save import Save
-from tunekit.training.trackers import TensorBoardLogger, WandBLogger
-from tunekit.training.validate import Validate
+from tunekit.training.hooks.base import Hook
+from tunekit.training.hooks.checkpoint import Checkpoint
+from tunekit.training.hooks.evaluate import Evaluate
+from tunekit.training.hooks.log import Log
+from tunekit.training.hooks.profiling import Measure, Profiler
+from tunekit.training.hooks.progress import Progress
+from tunekit.training.hooks.save import Save
+from tunekit.training.hooks.trackers import TensorBoardLogger, WandBLogger
+from tunekit.training.hooks.validate import Validate
 
 __all__ = [
     "Checkpoint",

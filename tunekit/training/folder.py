@@ -42,6 +42,7 @@ class RunFolder:
         self.resume, self._overwrite = resume, overwrite
         self.load_path = None if load_path is None else user_path(load_path)
         self.recipe: str | None = None  # as the command line named it
+        self.variables: set[str] = set()  # settings that count only where `${...}` uses them
         self._lock = FileLock(self.path / ".lock")  # the system frees it when its process dies
         self._made: list[Path] = []
         self._reserved: Counter[int] = Counter()

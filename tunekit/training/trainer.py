@@ -4,7 +4,8 @@ import math
 import random
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -17,24 +18,27 @@ from torch.optim.lr_scheduler import LRScheduler
 from tunekit import world
 from tunekit.batch import Example
 from tunekit.checkpoint import HFCheckpointer
-from tunekit.checkpoint.huggingface import EMBEDDING
-from tunekit.checkpoint.state import read_state
 from tunekit.data import Loader
 from tunekit.data.examples.index import as_examples
 from tunekit.data.tokens.tokenizer import ChatTokenizer
 from tunekit.errors import Suspended, UserError
+from tunekit.history import Metrics
 from tunekit.losses import Objective
 from tunekit.ops.backend import dtype_name
 from tunekit.parallel import Engine
-from tunekit.terminal import console, warn
+from tunekit.parallel.resolved import ResolvedPlan
+from tunekit.parallel.runner import Runner, Totals, merged
+from tunekit.plan import Plan
+from tunekit.terminal import console, note, warn
 from tunekit.training import resume
+from tunekit.training.events import as_hooks, call
 from tunekit.training.folder import RunFolder
-from tunekit.training.hook import Metrics, as_hooks, call
-from tunekit.training.identity import refuse_disagreement
-from tunekit.training.rehearsal import Rehearsal, compiling, rehearse
+from tunekit.training.identity import Identity, identity_of
+from tunekit.training.optimizer import OptimizerProbe, compiling, parameter_groups, probe_optimizer
+from tunekit.training.source import StepSource
+from tunekit.training.state import TrainState
 
 MAX_SKIPPED_STEPS = 3  # in a row
-_QUANTISING_BYTES = 40  # of temporaries, for each value of the weight whose 8-bit state is being updated uncompiled
 
 
 class Trainer:
@@ -43,8 +47,9 @@ class Trainer:
     `optimizer` is called with the parameters, and `schedule` with the optimizer and `num_training_steps`.
     """
 
-    optimizer: Optimizer
-    scheduler: LRScheduler | None
+    plan: ResolvedPlan  # from the hooks' `check` on
+    runner: Runner  # from `on_start` on
+    state: TrainState
 
     def __init__(
         self,
@@ -52,7 +57,7 @@ class Trainer:
         engine: Engine,
         checkpointer: HFCheckpointer,
         tokenizer: ChatTokenizer,
-        data: Loader,
+        data: Loader | StepSource,
         objective: Objective,
         optimizer: Callable[..., Optimizer],
         folder: RunFolder,
@@ -66,25 +71,39 @@ class Trainer:
     ) -> None:
         if not isinstance(objective, Objective):
             raise UserError(f"The loss must inherit from tunekit.losses.Objective; {type(objective)} does not.")
-        self.engine, self.model, self.checkpointer, self.tokenizer = engine, engine.model, checkpointer, tokenizer
-        self.data, self.validation, self.objective, self.folder = data, as_examples(validation), objective, folder
-        engine.serve(objective, checkpointer)
+        self.engine = engine.for_objective(objective, checkpointer)
+        self.model, self.checkpointer, self.tokenizer = engine.model, checkpointer, tokenizer
+        self.source = data if isinstance(data, StepSource) else StepSource(data)
+        self.validation, self.objective, self.folder = as_examples(validation), objective, folder
         self.hooks = as_hooks(hooks)
-        self.step = self.skipped = 0
-        self.best_step: int | None = None
-        self.stopping = self.resumed = False
+        self.resumed = False
         self.metrics: Metrics = {"step": 0}
         self.findings: dict[str, Any] = {}  # what hooks find out for the report
         self._make_optimizer, self._make_schedule = optimizer, schedule
-        self._clip, self.seed = clip_grad_norm, seed
-        self._decays_all, self._dry_run = weight_decay_on == "all", dry_run
-        self._upcoming: list[Example] = []
-        self._suspended = False
+        self._clip, self._decay_on, self._dry_run, self._seed = clip_grad_norm, weight_decay_on, dry_run, seed
+        self._wants_to_stop = self._suspended = False
         self._exit_status: int | None = None
+        self._agreed_flags: dict[str, float] = {}
+
+    @property
+    def data(self) -> Loader:
+        return self.source.loader
 
     @property
     def total_steps(self) -> int:
         return len(self.data)
+
+    @property
+    def step(self) -> int:
+        return self.state.step if hasattr(self, "state") else 0
+
+    @property
+    def best_step(self) -> int | None:
+        return self.state.best_step if hasattr(self, "state") else None
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self.state.optimizer
 
     @property
     def results(self) -> Path:
@@ -93,153 +112,171 @@ class Trainer:
 
     @property
     def is_last_step(self) -> bool:
-        return self.stopping or self.step == self.total_steps
+        """The same on every rank."""
+        return self.state.stopping or self.step == self.total_steps
+
+    @property
+    def flags(self) -> dict[str, float]:
+        """The hooks' `step_flags`. Several ranks exchanged theirs before the step's update."""
+        return merged(self._own_flags(), max) if world.size() == 1 else self._agreed_flags
 
     def stop(self) -> None:
-        """End the run after this step, and save as usual."""
-        self.stopping = True
+        """End the run after this step, and save as usual. Other ranks hear of it in the next step, and discard that."""
+        self._wants_to_stop = True
+        if world.size() == 1 and hasattr(self, "state"):
+            self.agree_on_stopping()
+
+    def agree_on_stopping(self) -> None:
+        """Have a `stop` on any rank count at once. Every rank must call this."""
+        self.state.stopping |= any(world.gathered(self._wants_to_stop))
 
     def suspend(self, exit_status: int | None = None) -> None:
-        """Leave the run unfinished after this step. With a status, the process then exits."""
+        """Leave the run unfinished after this step. Every rank must call this. With a status, the process exits."""
         self._suspended, self._exit_status = True, exit_status
 
+    def set_best_step(self, step: int | None) -> None:
+        self.state.best_step = step
+
     def run(self) -> None:
-        with ExitStack() as closing:
-            closing.callback(lambda: self.engine.placement.close())
-            closing.callback(self.folder.close)
-            for hook in reversed(self.hooks):
-                closing.callback(call, [hook], "close")
-            checkpoint = self._prepare()
+        with ExitStack() as resources:
+            checkpoint = self.load(resources)
             if self._dry_run:
                 console.print("The dry run has built the model and its optimizer. Nothing is trained or saved.")
                 return
-            self._start(checkpoint)
+            self.start(checkpoint)
             while not self.is_last_step and not self._suspended:
-                self.step += 1
-                self.metrics = self._train_on_step()
-                call(self.hooks, "on_step", self, self.metrics)
-                self._agree()
-                if self.skipped >= min(MAX_SKIPPED_STEPS, self.total_steps):
-                    raise UserError(
-                        f"The loss or its gradient was not finite for {self.skipped} step(s) in a row. "
-                        "Lower optimizer.lr, set clip_grad_norm, or try dtype=fp32."
-                    )
+                self.train_step()
             if not self._suspended:
                 call(self.hooks, "on_end", self)
         if self._exit_status is not None:
             raise Suspended(self._exit_status)
 
-    def choose_plan(self, earlier: Mapping[str, Any] | None = None) -> None:
-        state_bytes: float = self.rehearsal.state_bytes
-        if self.rehearsal.quantises and not self._compiles_updates:
-            sizes = [each.numel() for each in self.model.parameters() if each.requires_grad]
-            state_bytes += _QUANTISING_BYTES * max(sizes) / sum(sizes)
-        self.engine.choose_plan(self.data, state_bytes, elementwise=self.rehearsal.elementwise, earlier=earlier)
-
-    @property
-    def _compiles_updates(self) -> bool:
-        on_gpu = self.engine.backend.device.type == "cuda" and not self.engine.placement.layout.offload
-        return on_gpu or self.engine.backend.compile
-
     @cached_property
-    def rehearsal(self) -> Rehearsal:
-        return rehearse(self._make_optimizer, self._schedule, self.engine.backend.device)
+    def optimizer_probe(self) -> OptimizerProbe:
+        return probe_optimizer(self._make_optimizer, self._schedule, self.engine.backend.device)
 
-    def _prepare(self) -> Path | None:
-        """Returns the checkpoint that the run goes on from."""
+    def resolve(self, plan: Plan | None = None, earlier: Mapping[str, Any] | None = None) -> ResolvedPlan:
+        """The plan that this run would take. The arguments are those of `Engine.resolve`."""
+        backend, probe = self.engine.backend, self.optimizer_probe
+        return self.engine.resolve(
+            self.data,
+            plan=plan,
+            state_bytes=probe.peak_state_bytes(self.model, backend, bool((plan or self.engine.training_plan).offload)),
+            elementwise=probe.elementwise,
+            two_heads=self.objective.reads_reference_logits,
+            earlier=earlier,
+        )
+
+    def load(self, resources: ExitStack) -> Path | None:
+        """Check the run, load the model and restore any checkpoint, which is returned. Nothing is written yet."""
+        resources.callback(self.folder.close)
+        for hook in reversed(self.hooks):
+            resources.callback(call, [hook], "close")
         self.engine.check_devices()
         if world.is_leader():
             self.folder.open(self.checkpointer.source)
-        if checkpoint := world.gathered(resume.find_checkpoint(self) if world.is_leader() else None)[0]:
+        found = resume.find_checkpoint(self.folder, self._identity, self.total_steps) if world.is_leader() else None
+        checkpoint, earlier = world.gathered(found)[0], None
+        if checkpoint:
             self.resumed, self.checkpointer.first_adapter = True, None  # the checkpoint replaces that adapter
-        earlier = resume.earlier_plan(self, checkpoint) if checkpoint else None
-        self.engine.keep_dtype(read_state(checkpoint, "settings")["settings"].get("dtype") if checkpoint else None)
-        self.choose_plan(earlier)
-        if self.engine.chosen.split:
+            earlier, dtype = resume.earlier_choices(checkpoint)
+            if self.engine.dtype == "auto" and dtype:  # so that the frozen weights stay the same
+                self.engine = replace(self.engine, dtype=dtype)
+        self.plan = self.resolve(earlier=earlier)
+        if self.plan.mesh.split:
             self.folder.refuse_unless_shared()
         call(self.hooks, "check", self)
-        world.gathered(None)  # no process loads weights before all have passed their checks
-        self.engine.load(self.checkpointer, self.seed)
-        refuse_disagreement(self)
-        self.optimizer = self._make_optimizer(self._parameters() if self._decays_all else self._decay_groups())
-        self.scheduler = self._schedule(self.optimizer)
+        world.gathered(None)  # no rank loads weights before all have passed their checks
+
+        self.runner = Runner(self.model, self.plan, self.checkpointer, seed=self._seed, reference=self.engine.reference)
+        resources.enter_context(closing(self.runner))
+        identity = self._identity()  # which now has the weights' fingerprints
+        identity.refuse_disagreement(self.total_steps, self.validation, self.checkpointer.first_adapter)
+        optimizer = self._make_optimizer(parameter_groups(self.runner.placement.trained, self._decay_on))
+        parts, schedule = [self.objective, *self.hooks], self._schedule(optimizer)
+        self.state = TrainState(self.runner, optimizer, schedule, parts, identity, self.total_steps, self.findings)
         if checkpoint:
-            resume.restore(self, checkpoint)
+            self.state.restore(checkpoint)
+            self.metrics = {"step": self.step}
+            ended = " The run had ended there, so only its outputs are written."
+            note(f"Resuming from {checkpoint}.{ended * self.is_last_step}")
         return checkpoint
 
-    def _start(self, checkpoint: Path | None) -> None:
+    def start(self, checkpoint: Path | None) -> None:
+        """Begin to write the run's folder."""
         if world.is_leader():
-            resume.clear_the_way(self, checkpoint)
+            resume.clear_the_way(self.folder, checkpoint, self.step)
             if self.folder.settings.get("dtype") == "auto":  # its result must open as it was trained, on any device
-                self.folder.settings["dtype"] = dtype_name(self.engine.backend.weights)
+                self.folder.settings["dtype"] = dtype_name(self.runner.backend.weights)
             self.folder.record_settings()
-        self._reseed()
+        self._reseed(self.step)
         call(self.hooks, "on_start", self)
-        self._agree()
 
-    def _agree(self) -> None:
-        """Where a hook in any process has ended the run, it ends in all."""
-        stops, suspensions, statuses, bests = zip(
-            *world.gathered((self.stopping, self._suspended, self._exit_status, self.best_step)), strict=True
-        )
-        self.stopping, self._suspended, self.best_step = any(stops), any(suspensions), bests[0]
-        self._exit_status = next((each for each in statuses if each is not None), None)
+    def train_step(self) -> None:
+        """Take the next step, and tell the hooks."""
+        started, state, runner, number = time.perf_counter(), self.state, self.runner, self.step + 1
+        self._reseed(number)
+        before = state.before_passes()
+        step = self.source.step(number, runner)
+        while True:
+            outputs = runner.forward_backward(step, self.objective)
+            self.source.prefetch(number + 1, runner)
+            totals = runner.reduce(outputs, self._own_flags)
+            if not totals.overflowed:
+                break
+        if totals.flags["stop"]:  # asked for after the last step, so the run ends there, as one process's would
+            state.stopping = True
+            state.undo_passes(before)
+            return
 
-    def _train_on_step(self) -> Metrics:
-        started = time.perf_counter()
-        self._reseed()
-        examples = self._upcoming or self.data[self.step - 1]
-        self.model.train()
-        count = self.objective.count(examples) or 1
-        sums, grad_norm, norm, computed = self.engine.train_step(examples, self.objective, count, self._look_ahead)
-        metrics: Metrics = {
-            "step": self.step,
-            **sums,
-            "lr": float(self.optimizer.param_groups[0]["lr"]),
-            "grad_norm": grad_norm,
-            "tokens": sum(example.token_count for example in examples),
-            "supervised_tokens": sum(example.target_count for example in examples),
-            "computed_tokens": computed,
+        state.step, self._agreed_flags = number, totals.flags
+        self.metrics = {
+            "step": number,
+            **totals.sums,
+            "lr": float(state.optimizer.param_groups[0]["lr"]),
+            "grad_norm": totals.grad_norm,
+            "tokens": sum(example.token_count for example in step.examples),
+            "supervised_tokens": sum(example.target_count for example in step.examples),
+            "computed_tokens": totals.computed_tokens,
         }
-        if math.isfinite(metrics["loss"]) and math.isfinite(metrics["grad_norm"]):
-            self.skipped = 0
-            if self._clip is not None:
-                torch.nn.utils.clip_grads_with_norm_(self._parameters(), self._clip, norm)
-            with compiling(self._compiles_updates):
-                self.optimizer.step()
+        self._update(totals)
+        self.metrics["seconds"] = time.perf_counter() - started
+        call(self.hooks, "on_step", self, self.metrics)
+        if state.skipped >= min(MAX_SKIPPED_STEPS, self.total_steps):
+            raise UserError(
+                f"The loss or its gradient was not finite for {state.skipped} step(s) in a row. "
+                "Lower optimizer.lr, set clip_grad_norm, or try dtype=fp32."
+            )
+
+    def _update(self, totals: Totals) -> None:
+        state, loss, norm = self.state, totals.sums["loss"], totals.grad_norm
+        if math.isfinite(loss) and math.isfinite(norm):
+            state.skipped = 0
+            if self._clip is not None and norm > self._clip:
+                trained = self.runner.placement.trained.values()
+                torch.nn.utils.clip_grads_with_norm_(trained, self._clip, torch.tensor(norm))
+            with compiling(self.runner.backend, self.runner.mesh.offload):
+                state.optimizer.step()
         else:
-            self.skipped += 1
-            metrics["skipped"] = True
+            state.skipped += 1
+            self.metrics["skipped"] = True
             if world.is_leader():
-                warn(f"Step {self.step} is skipped: loss {metrics['loss']:.4g}, gradient norm {grad_norm:.4g}.")
-        if self.scheduler:
-            self.scheduler.step()
-        return metrics | {"seconds": time.perf_counter() - started}
+                warn(f"Step {self.step} is skipped: loss {loss:.4g}, gradient norm {norm:.4g}.")
+        if state.scheduler:
+            state.scheduler.step()
 
-    def _look_ahead(self) -> None:
-        if self.step < self.total_steps:
-            self._upcoming = self.data[self.step]
-            self.engine.prepare(self._upcoming)
+    def _own_flags(self) -> list[dict[str, float]]:
+        return [{"stop": self._wants_to_stop}, *call(self.hooks, "step_flags", self)]
 
-    def _reseed(self) -> None:
+    def _identity(self) -> Identity:
+        return identity_of(self.folder, self.engine, self.checkpointer, self.tokenizer, self.data, self._seed)
+
+    def _reseed(self, step: int) -> None:
         """A step's draws depend on nothing that came before it, so a resumed run repeats them."""
-        rank = world.rank() // self.engine.chosen.tensor  # tensor peers compute the same rows, and draw alike
-        entropy = [self.seed, self.step, *([rank] if rank else [])]
-        seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+        rank = self.runner.mesh.seed_rank
+        seed = int(np.random.SeedSequence([self._seed, step, *([rank] if rank else [])]).generate_state(1)[0])
         for generator in (random.seed, np.random.seed, torch.manual_seed):
             generator(seed)
-
-    def _parameters(self) -> list[torch.nn.Parameter]:
-        return list(self.engine.placement.trained.values())
-
-    def _decay_groups(self) -> list[dict[str, Any]]:
-        """Biases, norms and the embedding do not decay, and so neither does a head that is tied to it."""
-        trained = self.engine.placement.trained
-        linear = {name for name, each in trained.items() if each.ndim == 2 and name != EMBEDDING}
-        return [
-            {"params": [each for name, each in trained.items() if name in linear]},
-            {"params": [each for name, each in trained.items() if name not in linear], "weight_decay": 0.0},
-        ]
 
     def _schedule(self, optimizer: Optimizer) -> LRScheduler | None:
         return self._make_schedule(optimizer, num_training_steps=self.total_steps) if self._make_schedule else None

@@ -1,4 +1,4 @@
-"""Turns a dataset's location into a stream of raw rows."""
+"""Stage 1: a dataset's location becomes a stream of raw rows."""
 
 from tunekit.data.sources.opening import open_source as open_source
 from tunekit.data.sources.record import Record as Record

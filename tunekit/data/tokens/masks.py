@@ -19,6 +19,7 @@ from tunekit.data.tokens.vocabulary import Encoded
 from tunekit.errors import UserError
 
 Span = tuple[int, int]
+_PROBE_REPLY = {"role": "assistant", "content": PROBE}
 
 
 class ChatFormat(Protocol):
@@ -32,9 +33,6 @@ class ChatFormat(Protocol):
 
     @property
     def reply_ending(self) -> tuple[str, str]: ...
-
-
-_PROBE_REPLY = {"role": "assistant", "content": PROBE}
 
 
 @dataclass

@@ -223,9 +223,7 @@ class ChatTokenizer:
         chat = Conversation("messages", turns)
         rendered = render_chat(chat, self, train_on_input=inputs, last_reply_only=False, whole=True)
         if not rendered:
-            raise UserError(
-                "tokenize_messages was given a chat with no reply to train on. Leave it out of the dataset."
-            )
+            raise UserError("tokenize_messages got a chat with no reply to train on. Leave it out of the dataset.")
         sequence, limit = masked(rendered[0], self.vocabulary.encode([rendered[0].text])[0]), self.max_seq_len
         window = slice(-limit, None) if limit and self.truncation == "left" else slice(limit)
         return sequence.tokens[window].tolist(), (~sequence.mask[window]).tolist()

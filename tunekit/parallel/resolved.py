@@ -1,0 +1,69 @@
+"""A plan with nothing left open, and the micro-batches that it makes of a step."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
+
+from tunekit.batch import Batch, Example, build_batch
+from tunekit.errors import UserError
+from tunekit.ops.backend import Backend
+from tunekit.parallel.mesh import Mesh
+from tunekit.parallel.microbatches import cut, cut_in_step, tokens_alone
+from tunekit.parallel.replicas import deal
+from tunekit.plan import Plan, Recompute
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResolvedPlan:
+    asked: Plan
+    backend: Backend
+    mesh: Mesh
+    microbatch_tokens: int
+    recompute: Recompute
+    share_prefixes: bool
+    scoring_shares_prefixes: bool = True
+    peak_memory_bytes: int  # estimated
+    host_memory_bytes: int  # that offloading takes
+    available_memory_bytes: int | None
+
+    def settings(self) -> dict[str, Any]:
+        """The keys under `plan` that would ask for exactly this."""
+        own = {name: getattr(self, name) for name in ("microbatch_tokens", "share_prefixes", "recompute")}
+        return asdict(self.asked) | own | asdict(self.mesh)
+
+    def record(self) -> dict[str, Any]:
+        """What a checkpoint keeps, so that a resumed run is cut into the same micro-batches."""
+        return {"asked": asdict(self.asked) | {"device": self.backend.device.type}, "chosen": self.settings()}
+
+    def for_scoring(self) -> Self:
+        return replace(self, share_prefixes=self.scoring_shares_prefixes, recompute="none")
+
+    def microbatches(self, examples: Sequence[Example], *, trim: bool = False) -> list[Batch]:
+        """This rank's share of a step, on the CPU. `trim` is as in `build_batch`."""
+        mesh, budget, shared = self.mesh, self.microbatch_tokens, self.share_prefixes
+        shares = deal(examples, mesh.data_parallel, shared)
+        if mesh.sharded:
+            groups = cut_in_step([shares[each] for each in mesh.shard_group], mesh.rank_in("shard"), budget, shared)
+        else:
+            groups = [each.examples for each in cut(shares[mesh.data_parallel_rank], budget, shared)]
+        return [build_batch(each, share_prefixes=shared, multiple=self.backend.multiple, trim=trim) for each in groups]
+
+    def smaller(self, microbatches: Sequence[Batch]) -> Self:
+        """The plan to try next, after these micro-batches ran out of memory."""
+        if self.mesh.split:  # the other ranks are in the middle of the step
+            raise UserError(
+                f"Out of memory on {self.backend.device} with plan.microbatch_tokens={self.microbatch_tokens} and "
+                f"plan.recompute={self.recompute}. Lower the first, set plan.recompute=layer or plan.shard_stage=3, "
+                "or let `tunekit autotune` find what fits."
+            )
+        longest = max(tokens_alone(example, self.share_prefixes) for each in microbatches for example in each.examples)
+        largest = max(each.computed_tokens for each in microbatches)
+        if largest > longest and self.microbatch_tokens > 1:
+            return replace(self, microbatch_tokens=max(min(largest, self.microbatch_tokens) // 2, 1))
+        if self.asked.recompute is None and self.recompute != "layer":
+            return replace(self, recompute="layer")
+        fix = "" if self.recompute == "layer" else "set plan.recompute=layer, "
+        raise UserError(
+            f"Out of memory on {self.backend.device} with one example of {longest:,} tokens. "
+            f"To make it fit, {fix}lower tokenizer.max_seq_len, or use a smaller model."
+        )

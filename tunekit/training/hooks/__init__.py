@@ -1,0 +1,1 @@
+"""The bundled hooks: all that a run does beside its steps."""

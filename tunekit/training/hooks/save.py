@@ -1,0 +1,85 @@
+"""Writes the trained model, and its adapter if it has one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tunekit import world
+from tunekit.adapters.swap import adapters
+from tunekit.checkpoint.huggingface import Fetch
+from tunekit.disk import publishing, remove, writing
+from tunekit.errors import UserError
+from tunekit.models.decoder import Decoder
+from tunekit.ops.device_memory import release_freed_memory
+from tunekit.terminal import console, note, warn
+from tunekit.training.hooks.base import Hook
+from tunekit.training.trainer import Trainer
+
+
+class Save(Hook):
+    """`adapter/` for PEFT and `model/` for transformers, apart, so that no loader applies the update twice."""
+
+    in_trials = False
+
+    def __init__(self, *, adapter_only: bool = False) -> None:
+        self._adapter_only = adapter_only
+
+    def check(self, trainer: Trainer) -> None:
+        if not world.is_leader():
+            return
+        if self._adapter_only and not adapters(trainer.model):
+            raise UserError("This model has no adapter, so nothing would be saved. Remove save_adapter_weights_only.")
+        root = trainer.results
+        if _is_taken(root, trainer):
+            raise UserError(f"{root} already holds adapter/ or model/. Set checkpointer.output_dir to a new folder.")
+        frozen_size = 0 if self._adapter_only else trainer.plan.backend.weights.itemsize
+        size = sum(each.numel() * (4 if each.requires_grad else frozen_size) for each in trainer.model.parameters())
+        trainer.folder.reserve(size + 4 * len(trainer.tokenizer.vocabulary.definition), root)
+
+    def on_end(self, trainer: Trainer) -> None:
+        release_freed_memory()  # room for a shard of merged weights
+        with trainer.runner.placement.gathering() as fetch:
+            if world.is_leader():
+                self._write(trainer, trainer.runner.placement.unsharded, fetch)
+
+    def _write(self, trainer: Trainer, model: Decoder, fetch: Fetch | None) -> None:
+        root = trainer.results
+        if _is_taken(root, trainer):
+            warn(f"Another run has saved to {root} meanwhile, so this one saves to {trainer.folder.path}.")
+            root = trainer.folder.path
+        if adapters(trainer.model):
+            with _saving(root / "adapter", trainer) as folder:
+                trainer.checkpointer.save_adapter(model, folder, fetch)
+            if model.spec.nested:
+                note(
+                    "The adapter has its base's names. For PEFT, load that base with AutoModelForImageTextToText: "
+                    "on AutoModelForCausalLM the adapter would have no effect."
+                )
+        if self._adapter_only:
+            remove(root / "model")  # that of a shorter run would no longer match the adapter
+            return
+        with _saving(root / "model", trainer) as folder:
+            trainer.checkpointer.save_model(
+                model, folder, trainer.tokenizer.stop_ids, trainer.plan.backend.weights, fetch
+            )
+
+
+def _is_taken(root: Path, trainer: Trainer) -> bool:
+    """Outside its own, locked folder, a run replaces only what it wrote itself before it was resumed."""
+    if root == trainer.folder.path or not any((root / name).exists() for name in ("adapter", "model")):
+        return False
+    return not (trainer.resumed and trainer.folder.has_signed(root / _main_output(trainer)))
+
+
+def _main_output(trainer: Trainer) -> str:
+    return "adapter" if adapters(trainer.model) else "model"
+
+
+@contextmanager
+def _saving(path: Path, trainer: Trainer) -> Iterator[Path]:
+    with writing(path, f"Make room. {trainer.folder.how_to_resume()}"), publishing(path) as folder:
+        yield folder
+        trainer.tokenizer.save(folder)
+        if path.parent != trainer.folder.path and path.name == _main_output(trainer):
+            trainer.folder.sign(folder)
+    console.print(f"Saved {path}")
