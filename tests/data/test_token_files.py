@@ -69,7 +69,7 @@ def test_each_file_is_cut_on_its_own_whatever_its_form(tokenizer):
         (b"\x01\x00\x02", "cut short"),
         (b'{"text": "Some words"}\n' * 10, "it holds text"),
         ('{"text": "Несколько слов"}\n'.encode() * 10, "it holds text"),
-        (gzip.compress(bytes(100)), "compressed"),
+        (gzip.compress(bytes(100), mtime=0), "compressed"),
         (b"\x93NUMPY\x01", "not a token file"),
         (bytes(6), "the longest has 3"),
         (np.array([1, 2, 9999, 4], np.uint16).tobytes(), "bad.npy holds the id 9999 at position 2"),
