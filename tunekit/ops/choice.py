@@ -74,7 +74,8 @@ def fast_forms(backend: Backend, shapes: Shapes, wanted: KernelChoice) -> dict[s
         forms["nf4"] = triton
     if not shapes.attention_dropout:  # whose draws no check could compare
         bf16_cpu = (backend.device.type, backend.compute) == ("cpu", torch.bfloat16) and wanted != "reference"
-        unbiased = ["flash"] * (ampere and narrow) + ["efficient"] * on_gpu + ["shifted"] * bf16_cpu
+        shifted = bf16_cpu and not shapes.dora  # with its rounding, DoRA's gradients can be less exact than PEFT's
+        unbiased = ["flash"] * (ampere and narrow) + ["efficient"] * on_gpu + ["shifted"] * shifted
         forms["attention"] = unbiased if shapes.frequencies else ["flex"] * ampere
     if shapes.recurrence:
         forms |= {

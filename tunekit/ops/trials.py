@@ -39,6 +39,7 @@ class Shapes(NamedTuple):
     qk_norm: bool = False
     norm_offset: float = 0
     attention_dropout: bool = False
+    dora: bool = False
     recurrence: Heads | None = None
     window: int = 4
     quantised: bool = False

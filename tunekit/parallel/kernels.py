@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from tunekit import world
+from tunekit.adapters.swap import adapters
 from tunekit.errors import UserError
 from tunekit.models.decoder import Decoder
 from tunekit.ops.backend import Backend, Kernels
@@ -26,6 +27,7 @@ def with_kernels(backend: Backend, model: Decoder, wanted: KernelChoice) -> Back
         norm_offset=spec.norm_offset,
         attention_dropout=bool(spec.attention_dropout),
         quantised=model.quantised,
+        dora=any(layer.spec.dora for layer in adapters(model).values()),
         trained=model.model.norm.weight.requires_grad,
     )
     if spec.recurrence:
