@@ -48,9 +48,9 @@ def gathered_json(value: Any, room: int = _MESSAGE_BYTES) -> list[Any]:
         return [value]
     torch, text = sys.modules["torch"], json.dumps(value).encode()
     message = len(text).to_bytes(8) + text[:room].ljust(room)
-    received = torch.empty(size() * len(message), dtype=torch.uint8)
-    torch.distributed.all_gather_into_tensor(received, torch.frombuffer(bytearray(message), dtype=torch.uint8))
-    messages = [row.tobytes() for row in received.view(size(), -1).numpy()]
+    received = torch.empty(size(), len(message), dtype=torch.uint8)
+    torch.distributed.all_gather(list(received), torch.frombuffer(bytearray(message), dtype=torch.uint8))
+    messages = [row.tobytes() for row in received.numpy()]
     if (longest := max(int.from_bytes(each[:8]) for each in messages)) > room:
         return gathered_json(value, longest)
     return [json.loads(each[8:]) for each in messages]

@@ -15,11 +15,6 @@ PRETRAINING = ["olmo_1b_pretrain", "tiny_pretrain"]  # tests/training/test_pretr
 RUNNABLE = sorted(bundled.config_files().keys() - {"defaults", "evaluate", "generate", *PRETRAINING})
 
 
-@pytest.fixture(autouse=True)
-def _own_path(monkeypatch):
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-
-
 def test_ls_lists_everything_and_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "tunekit", "ls"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)

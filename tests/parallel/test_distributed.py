@@ -96,7 +96,7 @@ class Gathers(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function.namespace == "c10d" and "gather" in str(function):
-            self.sizes.append(getattr(args[1], "nbytes", 0))
+            self.sizes.append(sum(each.nbytes for each in args[1]))
         return function(*args, **kwargs or {})
 
 class Wordy(ChunkedCrossEntropy):

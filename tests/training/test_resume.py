@@ -20,7 +20,10 @@ import torch
 from helpers import build, chat, cli, job, read_lines, refused, steps, train, wandb_history, write_module, write_rows
 from safetensors.torch import load_file, save_file
 
-from tunekit.checkpoint.state import checkpoint_path, read_state, saved_steps, write_state
+from tunekit import UserError
+from tunekit.checkpoint.state import checkpoint_path, checksums, read_state, saved_steps, write_state
+from tunekit.parallel.loss_scale import LossScale
+from tunekit.text import read_json, write_json
 from tunekit.training import Hook
 
 ROWS = [chat(f"Request {index}", "word " * (index % 7) + "end") for index in range(14)]
@@ -448,3 +451,37 @@ def test_small_updates_add_up_in_a_resumed_bf16_run(model):
     for _ in range(1000):
         trainer.optimizer.step()
     assert weight.mean().item() == pytest.approx(0.99, abs=1e-4)
+
+
+def test_every_setting_that_decides_the_result_forbids_resuming(model):
+    train(model)
+    changes = [
+        "model.lora_dropout=0.1",
+        "optimizer.lr=1",
+        "lr_scheduler=null",
+        "clip_grad_norm=7",
+        "weight_decay_on=linear",
+    ]
+    changes += ["global_batch_size=3", "max_steps_per_epoch=5", "shuffle=false", "seed=1", "loss=other.Loss"]
+    write_module("other", "from tunekit.losses import ChunkedCrossEntropy as Loss")
+    lines = refused("run", *job(model, RESUME, *changes)).splitlines()
+    for key in (each.partition("=")[0] for each in changes):
+        assert any(line.strip().startswith(key) and " was " in line for line in lines), key
+
+
+def test_a_resumed_run_keeps_its_findings_and_its_loss_scale(model, run):
+    crash(model, 4, *run, "save_every_n_steps=3")
+    path = Path("out/checkpoints/step_3")
+    saved = read_state(path, "step", "findings")
+    state = read_json(path / "state.json") | {"loss_scale": {"value": 512.0, "calm_steps": 7}}  # as fp16 leaves it
+    write_json(path / "state.json", state)
+    write_json(path / "checksums.json", read_json(path / "checksums.json") | checksums([path / "state.json"]))
+    assert train(model, *run, RESUME).runner.loss_scale == LossScale(512, 7)
+    assert read_json(Path("out/report.json"))["before"] == saved["findings"]["before"]
+
+
+def test_a_hook_with_state_cannot_follow_the_checkpoint(model):
+    trainer = build(model)
+    trainer.hooks.append(type("Late", (Hook,), {"state_dict": lambda self: {}})())
+    with pytest.raises(UserError, match="Late has state, but runs after Checkpoint"):
+        trainer.run()

@@ -5,12 +5,14 @@ import signal
 import threading
 import time
 from contextlib import suppress
+from itertools import dropwhile
 from types import FrameType
 from typing import Any
 
 from tunekit import world
 from tunekit.checkpoint.state import UNSHARDED, checkpoint_path, pack, saved_steps
 from tunekit.disk import remove
+from tunekit.errors import UserError
 from tunekit.history import Metrics
 from tunekit.terminal import console, warn
 from tunekit.training.hooks.base import Hook
@@ -47,6 +49,12 @@ class Checkpoint(Hook):
         self._handlers: dict[int, Any] = {}
 
     def check(self, trainer: Trainer) -> None:
+        later = dropwhile(lambda each: each is not self, trainer.hooks)
+        if late := [each for each in later if hasattr(each, "state_dict")]:
+            raise UserError(
+                f"The hook {type(late[0]).__name__} has state, but runs after Checkpoint, so it would resume a step "
+                "behind. Put it earlier, as in hooks=[MyHook(), *standard_hooks(cfg)]."
+            )
         if not world.is_leader():
             return
         trained = sum(each.numel() for each in trainer.model.parameters() if each.requires_grad)
