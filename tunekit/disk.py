@@ -1,5 +1,6 @@
-"""Paths, and writes that a crash or a full disk cannot leave half done."""
+"""Paths, and small operations on files."""
 
+import hashlib
 import os
 import shutil
 import sys
@@ -8,25 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import platformdirs
+import xxhash
 
 from tunekit.errors import UserError
-
-
-@contextmanager
-def publishing(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder, which takes the place of `folder` once it is whole and on the disk."""
-    partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    try:
-        partial.mkdir(parents=True)
-        yield partial
-        for path in (*partial.iterdir(), partial):
-            sync(path)
-        remove(folder)
-        partial.rename(folder)
-        sync(folder.parent)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 @contextmanager
@@ -38,14 +23,6 @@ def writing(what: object, advice: str = "") -> Iterator[None]:
         raise UserError(f"Cannot write {what}: {error.strerror or error}. {advice}".rstrip()) from error
 
 
-def refuse_unless_free(folder: Path, setting: str) -> None:
-    """What is published takes its folder's place, so that folder must be new or empty, and replaceable."""
-    if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} exists, and tunekit never overwrites it. Set {setting} to a new folder.")
-    if folder.resolve() == Path.cwd() or os.path.ismount(folder):
-        raise UserError(f"A new folder cannot take the place of {folder}. Set {setting} to a new folder inside it.")
-
-
 def remove(folder: Path) -> None:
     """The folder loses its name first, so that it is never found with some of its files gone."""
     doomed = folder.with_name(f".{folder.name}.removed")
@@ -54,14 +31,10 @@ def remove(folder: Path) -> None:
         shutil.rmtree(folder.rename(doomed), ignore_errors=True)
 
 
-def replace_text(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        partial.write_text(text, "utf-8")
-        sync(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def checksum(path: Path) -> str:
+    """A fast one, against accidents."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def sync(path: Path) -> None:

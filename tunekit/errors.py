@@ -12,6 +12,10 @@ class Missing(UserError):
     """A file or a download that a run needs is not at hand."""
 
 
+class Taken(UserError):
+    """Another run has the folder, or had it."""
+
+
 class Suspended(SystemExit):
     """Every process of the run raises it, after the same step."""
 

@@ -6,7 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tunekit.disk import replace_text, sync
+from tunekit.disk import sync
+from tunekit.publishing import replace_text
 from tunekit.terminal import warn
 
 Metrics = dict[str, Any]

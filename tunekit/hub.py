@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
@@ -13,6 +13,8 @@ from tunekit.errors import UserError
 
 _SETTINGS = ("*.json", "*.jinja", "merges.txt", "original/tokenizer.model")
 _WEIGHTS = ("model*.safetensors",)
+# What transformers would load in place of a new upload's weights, or on top of them
+_SUPERSEDED = ("model*.safetensors", "model.safetensors.index.json", "adapter_config.json")
 _LOGIN = "log in with `hf auth login` or set HF_TOKEN"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -52,10 +54,13 @@ def download(
 ) -> Path:
     """Download files of a hub model into `folder`, or else into the hub's cache."""
     from huggingface_hub import errors, model_info, snapshot_download
+    from huggingface_hub.utils import filter_repo_objects
 
     try:
         if folder is not None:
-            model_info(repo, token=token)  # when the hub fails, snapshot_download passes off any non-empty folder
+            # Asked first, since when the hub fails, snapshot_download passes off any non-empty folder.
+            names = [each.rfilename for each in model_info(repo, token=token).siblings or []]
+            _refuse_to_overwrite(folder, filter_repo_objects(names, ignore_patterns=list(ignore)))
         found = snapshot_download(
             repo,
             local_dir=folder,
@@ -63,6 +68,8 @@ def download(
             allow_patterns=list(allow) or None,
             ignore_patterns=list(ignore) or None,
         )
+    except UserError:
+        raise
     except errors.GatedRepoError as error:
         raise UserError(
             f"{repo} is a gated model. Accept its licence at https://huggingface.co/{repo}, then {_LOGIN}."
@@ -79,29 +86,61 @@ def download(
     return Path(found)
 
 
+def _refuse_to_overwrite(folder: Path, names: Iterable[str]) -> None:
+    """The hub's client notes each file that it has downloaded, just after it wrote that file."""
+    for name in names:
+        note, path = folder / ".cache/huggingface/download" / f"{name}.metadata", folder / name
+        if path.exists() and not (note.exists() and path.stat().st_mtime <= note.stat().st_mtime + 1):
+            raise UserError(
+                f"{path} was not downloaded, or was changed since, and tunekit never overwrites it. "
+                "Set --output-dir to another folder."
+            )
+
+
 def is_hub_id(source: str) -> bool:
     return bool(_HUB_ID.fullmatch(source)) and not user_path(source).exists()
 
 
-def check_upload(repo: str) -> None:
-    from huggingface_hub import get_token
+def check_upload(repo: str, *, public: bool) -> None:
+    from huggingface_hub import errors, get_token, model_info
 
     if not _HUB_ID.fullmatch(repo):
         raise UserError(f"'{repo}' is not a hub repository's name. Write it as OWNER/NAME.")
     if get_token() is None:
         raise UserError(f"Uploading to {repo} needs a token that may write: {_LOGIN}.")
+    try:
+        is_public = not public and not model_info(repo).private
+    except errors.RepositoryNotFoundError:
+        return
+    except Exception as error:  # as in download
+        raise UserError(f"Could not ask the hub about {repo} ({_first_line(error)}). Check the network.") from error
+    if is_public:
+        raise UserError(
+            f"{repo} is a public repository, so anyone could download the model. To publish it, add --public, "
+            "or public: true in a config. Otherwise name a private repository, or a new one."
+        )
 
 
 def upload(folder: Path, repo: str, *, public: bool) -> str:
-    """Returns the model's address. A repository that exists keeps its visibility."""
+    """Returns the model's address. A repository that exists keeps its visibility, and loses its earlier weights."""
     from huggingface_hub import HfApi
 
+    check_upload(repo, public=public)  # again, since a run checked it hours ago
     api = HfApi()
     try:
         address = api.create_repo(repo, private=not public, exist_ok=True)
-        api.upload_folder(repo_id=repo, folder_path=folder, ignore_patterns=[".*"])
+        api.upload_folder(repo_id=repo, folder_path=folder, ignore_patterns=[".*"], delete_patterns=list(_SUPERSEDED))
     except Exception as error:  # as in download
-        retry = shlex.join(["hf", "upload", repo, str(folder), *["--private"] * (not public)])
+        retry = shlex.join(
+            [
+                "hf",
+                "upload",
+                repo,
+                str(folder),
+                *["--private"] * (not public),
+                *(f"--delete={each}" for each in _SUPERSEDED),
+            ]
+        )
         raise UserError(
             f"Could not upload to {repo} ({_first_line(error)}). The export is whole. Check the network and that your "
             f"token may write, then run: {retry}"

@@ -13,7 +13,7 @@ from tunekit.config import Config, checks, files
 from tunekit.config.node import COMPONENT, join, unread_keys
 from tunekit.config.settings import Role, Settings, default_values, keys_with
 from tunekit.disk import user_path
-from tunekit.errors import Missing, UserError, suggest
+from tunekit.errors import Missing, Taken, UserError, suggest
 from tunekit.recipe import Recipe
 from tunekit.recorded import recorded_settings
 from tunekit.terminal import note
@@ -70,6 +70,20 @@ def build(recipe_name: str, config: str, overrides: Iterable[str]) -> Any:
     """What the recipe builds from the config. A setting that would be ignored is an error."""
     recipe = Recipe(recipe_name)
     return build_loaded(recipe, load_for(recipe, config, overrides, world.size()))
+
+
+def run(recipe_name: str, config: str, overrides: Sequence[str]) -> None:
+    """Build and run. If a run that started at the same time took the numbered folder, this one takes the next."""
+    recipe = Recipe(recipe_name)
+    loaded = load_for(recipe, config, overrides, world.size())
+    while True:
+        try:
+            build_loaded(recipe, loaded).run()
+            return
+        except Taken:
+            taken, loaded = loaded.cfg.output_dir, load_for(recipe, config, overrides, world.size())
+            if world.gathered(loaded.cfg.output_dir == taken)[0]:
+                raise
 
 
 def build_loaded(recipe: Recipe, loaded: Loaded) -> Any:

@@ -9,15 +9,15 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from tunekit.disk import replace_text
 from tunekit.errors import UserError
+from tunekit.publishing import replace_text
 from tunekit.text import read_text
 
 
 def recorded_settings(run: Path) -> dict[str, Any] | None:
     """None unless the folder is a run's."""
     path = run / "config.yaml"
-    if not path.is_file() or not (run / "metrics.jsonl").is_file():
+    if not path.is_file() or not ((run / "metrics.jsonl").is_file() or any(run.glob("checkpoints/step_*/state.json"))):
         return None
     try:
         settings: Any = OmegaConf.to_container(OmegaConf.create(read_text(path)), resolve=True)

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -21,6 +22,7 @@ from tunekit.hub import model_folder
 COMMIT = "a" * 40
 TOKEN = "hf_made_up"
 RECEIVED = {}
+STALE = ["model-00001-of-00002.safetensors", "model.safetensors.index.json", "LICENSE"]
 FILES = {
     "config.json": b"{}",
     "model.safetensors": b"weights",
@@ -35,13 +37,21 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path = urlsplit(self.path).path
         _, resolve, name = path.partition(f"/resolve/{COMMIT}/")
-        if "/acme/open" not in path and "/acme/gated" not in path:
+        if "/acme/tuned/tree/" in path:
+            stale = [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in STALE]
+            self.reply(200, json.dumps(stale).encode())
+        elif "/acme/open" not in path and "/acme/gated" not in path:
             self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
         elif "/tree/" in path:
             tree = [{"type": "file", "path": name, "size": len(data), "oid": oid(data)} for name, data in FILES.items()]
             self.reply(200, json.dumps(tree).encode())
         elif not resolve:
-            info = {"id": "acme/open", "sha": COMMIT, "siblings": [{"rfilename": name} for name in FILES]}
+            info = {
+                "id": "acme/open",
+                "private": False,
+                "sha": COMMIT,
+                "siblings": [{"rfilename": name} for name in FILES],
+            }
             self.reply(200, json.dumps(info).encode())
         elif "/gated/" in path and self.headers["Authorization"] != f"Bearer {TOKEN}":
             self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
@@ -169,6 +179,27 @@ def test_an_export_is_uploaded_privately(model_of, monkeypatch):
     assert {name: base64.b64decode(data) for name, data in sent.items()} == {
         path.name: path.read_bytes() for path in Path("out/hf").glob("[!.]*")
     }
+    assert [each["value"]["path"] for each in RECEIVED["commit"] if each["key"] == "deletedFile"] == STALE[:2]
+
+
+def test_a_public_repository_gets_nothing_without_public(run_of, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    arguments = "export", run_of("qwen2"), "--format", "hf", "--output", "hf", "--hub-repo", "acme/open"
+    assert "acme/open is a public repository" in failure(*arguments)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "Only a verified export is uploaded" in refused(*arguments, "--public")
+    assert not Path("hf").exists()
+
+
+def test_download_overwrites_nothing_but_its_own_files():
+    for _ in range(2):
+        assert process("download", "acme/open").returncode == 0
+    Path("tuned").mkdir()
+    for folder in ("open", "tuned"):
+        (weights := Path(folder, "model.safetensors")).write_text("tuned")
+        os.utime(weights, (time.time() + 10,) * 2)
+        assert "never overwrites" in failure("download", "acme/open", "--output-dir", folder)
+        assert weights.read_text() == "tuned"
 
 
 def test_a_refused_upload_keeps_the_export(run_of, monkeypatch):

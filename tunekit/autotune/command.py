@@ -95,8 +95,13 @@ def _search(recipe: str, config: str, settings: dict[str, Any], search: Search, 
         if bundled.find_config(config).resolve() == (folder / record.BEST).resolve():
             raise UserError(f"The search would replace its own config, {config}. Set output_dir to another folder.")
         final = RunFolder(folder, overwrite=settings["save_overwrite"])
-        if search.run_best and not settings["resume_from_checkpoint"] and not final.may_overwrite:
-            final.refuse_if_used()
+        if (
+            search.run_best
+            and not settings["resume_from_checkpoint"]
+            and not final.may_overwrite
+            and (used := final.why_used())
+        ):
+            raise UserError(used)
         _earlier_trials(folder, _identity(recipe, settings))  # what can be refused at once, is
 
     children = Children()

@@ -15,9 +15,10 @@ from omegaconf import OmegaConf
 from tunekit.autotune.rules import Trial
 from tunekit.autotune.space import Candidate
 from tunekit.config.settings import default_values
-from tunekit.disk import replace_text, writing
+from tunekit.disk import writing
 from tunekit.errors import UserError
 from tunekit.formats import migrated, stamp
+from tunekit.publishing import replace_text
 from tunekit.recorded import escaped
 from tunekit.text import read_json
 

@@ -10,6 +10,7 @@ import click
 from tunekit import bundled
 from tunekit.disk import user_path, writing
 from tunekit.errors import UserError, suggest
+from tunekit.publishing import publishing_file
 from tunekit.text import read_text
 
 
@@ -49,7 +50,8 @@ def cp(name: str, destination: str, no_clobber: bool, force: bool, make_parents:
         raise UserError(f"There is no folder {target.parent}. Add --make-parents to create it.")
     with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, target)
+        with publishing_file(target) as new:
+            shutil.copyfile(source, new)
     click.echo(f"Copied to {target}")
 
 
@@ -96,8 +98,8 @@ def download(repo: str, output_dir: Path | None, hf_token: str | None, ignore_pa
 def import_config(file: str, output: str, force: bool) -> None:
     """Turn a torchtune, Olive, Paddle auto-tuner or OLMo file into a native config."""
     from tunekit.compat.importing import import_file
-    from tunekit.disk import replace_text
     from tunekit.launch import check_config
+    from tunekit.publishing import replace_text
     from tunekit.terminal import note
 
     source, target = user_path(file), user_path(output)

@@ -72,12 +72,14 @@ def _typed() -> Iterator[str]:
 )
 def report(runs: tuple[Path, ...], output: Path | None) -> None:
     """Write a run's HTML report, or compare several runs."""
-    from tunekit.disk import replace_text, writing
+    from tunekit.disk import writing
+    from tunekit.publishing import refuse_unless_own, replace_text
     from tunekit.report.page import render
 
     page = render(runs)
     output = output or (runs[0] / "report.html" if len(runs) == 1 else Path("comparison.html"))
     with writing(output):
+        refuse_unless_own(output, "--output", lambda start: "· tunekit</title>".encode() in start)
         replace_text(output, page)
     click.echo(f"Report: {output}")
 
@@ -100,10 +102,11 @@ def export(source: str, kind: str, output: str, checkpoint: str | None, **option
     import inspect
     import signal
 
-    from tunekit.disk import refuse_unless_free, user_path
+    from tunekit.disk import user_path
     from tunekit.export import GGUF, HF, ONNX
     from tunekit.export.base import DTYPE_ALIASES
     from tunekit.generation.loading import describe_trained
+    from tunekit.publishing import refuse_unless_free
 
     component = next(each for each in (HF, ONNX, GGUF) if each.name == kind)
     given = {name: value for name, value in options.items() if value}

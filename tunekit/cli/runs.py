@@ -1,6 +1,7 @@
 """Commands that take a config: run it, tune it, check it, validate it."""
 
 import json
+import re
 import sys
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import asdict, replace
@@ -13,10 +14,12 @@ from tunekit.cards import CARDS
 from tunekit.cli import torchrun
 from tunekit.disk import writing
 from tunekit.errors import UserError
+from tunekit.publishing import publishing_file, refuse_unless_own
 
 if TYPE_CHECKING:
     from tunekit.training.trainer import Trainer
 
+_DUMPED = re.compile(rb'\{"tokens": \[[\d, ]+\], "mask": \[0[01, ]*\]\}\r?\n')
 _recipe = click.argument("recipe")
 _config = click.option("--config", required=True, help="A YAML file, or the name of a bundled config.")
 _overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE | ~KEY]...")
@@ -35,7 +38,7 @@ def run(recipe: str, config: str, overrides: tuple[str, ...]) -> None:
     from tunekit.cli.worker import among_others
 
     with among_others():
-        launch.build(recipe, config, overrides).run()
+        launch.run(recipe, config, overrides)
 
 
 @click.command(cls=torchrun.TakesTorchrunFlags, options_metavar="[TORCHRUN FLAGS]")
@@ -131,7 +134,8 @@ def _dump(trainer: "Trainer", path: Path) -> None:
     with writing(f"--dump {path}"):
         if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):
             raise UserError(f"--dump {path} would overwrite the dataset. Name another file.")
-        with path.open("w", encoding="utf-8") as file:
+        refuse_unless_own(path, "--dump", _DUMPED.match)
+        with publishing_file(path) as new, new.open("w", encoding="utf-8") as file:
             for sequence in (sequence for example in examples for sequence in example.sequences):
                 line = {"tokens": sequence.tokens.tolist(), "mask": sequence.mask.astype(int).tolist()}
                 file.write(json.dumps(line) + "\n")

@@ -4,8 +4,9 @@ import shlex
 
 import click
 
-from tunekit.disk import publishing, refuse_unless_free, user_path, writing
+from tunekit.disk import user_path, writing
 from tunekit.errors import UserError
+from tunekit.publishing import publishing, refuse_unless_free
 
 
 @click.command()

@@ -12,7 +12,7 @@ from typing import Any
 from tunekit import world
 from tunekit.data import Loader
 from tunekit.data.tokens.tokenizer import ChatTokenizer
-from tunekit.disk import nearest_existing, replace_text, user_path, writing
+from tunekit.disk import nearest_existing, user_path, writing
 from tunekit.errors import UserError
 from tunekit.evaluation.evaluator import Suite
 from tunekit.formats import stamp
@@ -21,6 +21,7 @@ from tunekit.ops.backend import dtype_name
 from tunekit.parallel import Engine
 from tunekit.parallel.runner import Runner
 from tunekit.plan import Plan
+from tunekit.publishing import replace_text
 from tunekit.terminal import console, printable
 
 

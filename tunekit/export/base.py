@@ -10,13 +10,14 @@ from typing import ClassVar
 import torch
 
 from tunekit.checkpoint.huggingface import merged_shapes
-from tunekit.disk import publishing, user_path, writing
+from tunekit.disk import user_path, writing
 from tunekit.errors import UserError
 from tunekit.export.probes import Probe, Reading, compare, make_probes
 from tunekit.formats import stamp
 from tunekit.generation.loading import Trained
 from tunekit.models.spec import OWN_FAMILY
 from tunekit.ops.device_memory import release_freed_memory
+from tunekit.publishing import publishing
 from tunekit.terminal import console, printable, warn
 from tunekit.text import write_json
 
@@ -35,17 +36,17 @@ class Format(ABC):
     def __init__(self, output_dir: str | Path | None) -> None:
         self.output_dir = None if output_dir is None else user_path(output_dir)
 
-    def export(self, trained: Trained, folder: Path, finish: Callable[[Path], None] | None = None) -> None:
-        """`finish` may add to the folder before it gets its name."""
+    def export(self, trained: Trained, folder: Path, sign: Callable[[Path], None] | None = None) -> None:
+        """A run passes `sign`, which marks the folder as its own. It may then replace its earlier export."""
         step = trained.checkpoint_step
         console.print(f"Exporting {f'step {step} as ' * bool(step)}{self.name} in {self._dtype(trained)} ...")
         release_freed_memory()
-        with writing(folder), publishing(folder.resolve()) as partial:
+        with writing(folder), publishing(folder.resolve(), replaces="own files" if sign else "nothing") as partial:
             self._write(trained, partial)
             record: dict[str, object] = {**stamp("export"), "format": self.name, "dtype": self._dtype(trained)}
             write_json(partial / RECORD, record | {"checkpoint": step} | self._verify(trained, partial))
-            if finish:
-                finish(partial)
+            if sign:
+                sign(partial)
         console.print(printable(f"Saved {folder}\n{self._usage(trained, folder)}"))
 
     def check(self, trained: Trained) -> None:

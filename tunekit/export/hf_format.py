@@ -46,11 +46,13 @@ class HF(Format):
 
     def check(self, trained: Trained) -> None:
         if self._repo is not None:
-            hub.check_upload(self._repo)
+            if missing := self._missing_runtime():
+                raise UserError(f"Only a verified export is uploaded, and {missing}")
+            hub.check_upload(self._repo, public=self._public)
         super().check(trained)
 
-    def export(self, trained: Trained, folder: Path, finish: Callable[[Path], None] | None = None) -> None:
-        super().export(trained, folder, finish)
+    def export(self, trained: Trained, folder: Path, sign: Callable[[Path], None] | None = None) -> None:
+        super().export(trained, folder, sign)
         if self._repo is not None:
             console.print(f"Uploaded to {hub.upload(folder, self._repo, public=self._public)}")
 

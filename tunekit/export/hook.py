@@ -2,20 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 
 import torch
 
 from tunekit import world
 from tunekit.adapters.swap import adapters
-from tunekit.disk import refuse_unless_free
 from tunekit.errors import UserError
-from tunekit.export.base import RECORD, Format
+from tunekit.export.base import Format
 from tunekit.generation.loading import Trained, describe_trained
 from tunekit.ops.backend import dtype_name
 from tunekit.ops.device_memory import available_memory
 from tunekit.parallel.resolved import ResolvedPlan
+from tunekit.publishing import refuse_unless_free
 from tunekit.terminal import gigabytes, warn
 from tunekit.training.trainer import Trainer
 
@@ -62,7 +61,6 @@ class Export:
         for number, step in enumerate(self._steps):
             try:
                 _refuse_if_foreign(folder := _folder(step, trainer), f"export.{number}.output_dir", trainer)
-                _set_aside_if_edited(folder)
                 step.export(trained, folder, trainer.folder.sign)
             except UserError as error:
                 failures += 1
@@ -93,16 +91,6 @@ def _reloaded(trainer: Trainer) -> Trained:
 
 def _folder(step: Format, trainer: Trainer) -> Path:
     return step.output_dir or trainer.folder.path / step.name
-
-
-def _set_aside_if_edited(folder: Path) -> None:
-    """A resumed run replaces its exports, but people edit cards and Modelfiles. The record is written last."""
-    if (record := folder / RECORD).is_file() and any(
-        each.stat().st_mtime_ns > record.stat().st_mtime_ns for each in folder.glob("[!.]*")
-    ):
-        names = (folder.with_name(f"{folder.name}.edited{number}") for number in count(1))
-        aside = folder.rename(next(name for name in names if not name.exists()))
-        warn(f"{folder} was changed after it was exported, so it is kept as {aside}.")
 
 
 def _refuse_if_foreign(folder: Path, setting: str, trainer: Trainer) -> None:

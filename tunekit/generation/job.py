@@ -41,8 +41,7 @@ class Answers:
         self._output = None if output_file is None else user_path(str(output_file))
 
     def run(self) -> None:
-        if self._output and self._output.exists():
-            raise UserError(f"output_file {self._output} exists, and tunekit never overwrites it. Name a new file.")
+        self._refuse_to_overwrite()
         if self._prompts_file is None:
             records = [Record("the config", "prompt", 1, {"prompt": self._prompt})]
         else:
@@ -53,15 +52,23 @@ class Answers:
         if self._prompts_file is None and self._output is None:
             console.print(printable(next(replies).text))
             return
+        # Replies come slowly, so those of an interrupted job are worth keeping, under a name that says what they are.
+        unfinished = self._output and self._output.with_name(f"{self._output.name}.unfinished")
         with (
             writing(self._output or "the replies"),
-            self._output.open("x", encoding="utf-8") if self._output else nullcontext(sys.stdout) as file,
+            unfinished.open("w", encoding="utf-8") if unfinished else nullcontext(sys.stdout) as file,
         ):
             for record, reply in zip(records, replies, strict=True):
                 line = record.row | {"reply": reply.text, "stopped": reply.stopped}
                 print(json.dumps(line, ensure_ascii=False), file=file, flush=True)
-        if self._output:
+        if self._output and unfinished:
+            self._refuse_to_overwrite(f" The replies are in {unfinished}.")
+            unfinished.rename(self._output)
             console.print(f"Wrote {len(records):,} replies to {self._output}")
+
+    def _refuse_to_overwrite(self, advice: str = " Name a new file.") -> None:
+        if self._output and self._output.exists():
+            raise UserError(f"output_file {self._output} exists, and tunekit never overwrites it.{advice}")
 
 
 def _encode(generator: Generator, record: Record, column_map: Mapping[Column, str]) -> list[int]:

@@ -1,6 +1,7 @@
 """Opens a model, an adapter, or a run at any of its checkpoints."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -136,7 +137,9 @@ def _weights_of(run: Path, checkpoint: int | str | None) -> Path:
     paths = dict(reversed(saved_checkpoints(run)))
     steps = list(paths)
     if checkpoint in (None, "final"):
-        findings = read_json(path) if (path := run / "report.json").is_file() else {}
+        findings: dict[str, Any] = {"finished": not (run / "report.json").exists()}
+        with suppress(UserError):  # if it is damaged, the newest checkpoint is the safe choice
+            findings = read_json(run / "report.json")
         # While a finished run is taken further, its checkpoints are ahead of its adapter.
         if findings.get("finished", True) or not steps:
             adapter, model = run / "adapter", run / "model"

@@ -11,8 +11,9 @@ from pathlib import Path
 import torch
 import xxhash
 
-from tunekit.disk import cache_folder, replace_text
+from tunekit.disk import cache_folder
 from tunekit.ops.backend import device_name
+from tunekit.publishing import replace_text
 
 
 def answer(device: torch.device, question: object, measure: Callable[[], float], *, afresh: bool = False) -> float:

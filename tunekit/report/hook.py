@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from typing import TYPE_CHECKING
 
-from tunekit.disk import replace_text
 from tunekit.formats import stamp
+from tunekit.publishing import replace_text
 from tunekit.report.page import FINDINGS_FILE, render, shorten
 from tunekit.terminal import console, printable, warn
 

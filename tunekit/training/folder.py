@@ -14,7 +14,8 @@ from filelock import FileLock, Timeout
 from tunekit import world
 from tunekit.checkpoint.state import saved_checkpoints
 from tunekit.disk import nearest_existing, remove, user_path, writing
-from tunekit.errors import UserError
+from tunekit.errors import Taken, UserError
+from tunekit.publishing import withdraw
 from tunekit.recorded import record_settings, recorded_settings
 from tunekit.terminal import gigabytes
 
@@ -48,6 +49,17 @@ class RunFolder:
         self._reserved: Counter[int] = Counter()
 
     def open(self, base_model: str | Path) -> None:
+        """Claim the folder for this run. Every rank calls this, and all learn if another run has it."""
+        taken = None
+        try:
+            if world.is_leader():
+                self._open(base_model)
+        except Taken as error:
+            taken = error
+        if taken := world.gathered(taken)[0]:
+            raise taken
+
+    def _open(self, base_model: str | Path) -> None:
         if self.path.resolve() == user_path(base_model).resolve():
             raise UserError(f"output_dir {self.path} is the base model's own folder. Set output_dir to another one.")
         base = user_path(base_model)
@@ -58,13 +70,13 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(blocking=False)
         except Timeout as error:
-            raise UserError(
+            raise Taken(
                 f"Another run is using {self.path} right now. Wait for it, stop it, or set another output_dir."
             ) from error
         except OSError as error:
             raise UserError(f"Cannot write to output_dir {self.path}: {error.strerror}.") from error
-        if not self.resume and not self.may_overwrite:
-            self.refuse_if_used()
+        if not self.resume and not self.may_overwrite and (reason := self.why_used()):
+            raise Taken(reason)
 
     @property
     def may_overwrite(self) -> bool:
@@ -73,20 +85,23 @@ class RunFolder:
 
     def erase(self) -> None:
         """What a new run would take for its own."""
-        for name in ("adapter", "model", "checkpoints"):
-            remove(self.path / name)
+        withdraw(self.path / "adapter")
+        withdraw(self.path / "model")
+        remove(self.path / "checkpoints")
         (self.path / "wandb_id.txt").unlink(missing_ok=True)
         (self.path / "metrics.jsonl").write_text("")
 
-    def refuse_if_used(self, names: tuple[str, ...] | None = None) -> None:
+    def why_used(self, names: tuple[str, ...] | None = None) -> str | None:
+        """The refusal, if the folder holds an earlier run's outputs."""
         if used := [name for name in names or _OUTPUTS if os.path.lexists(self.path / name)]:
             resuming = " To continue that run, add resume_from_checkpoint=true." * (
                 not self.resume and bool(saved_checkpoints(self.path))
             )
-            raise UserError(
+            return (
                 f"{self.path} already holds {', '.join(used)}, which tunekit never overwrites.{resuming} "
                 "For a new run, set output_dir to a new folder, or move that one away."
             )
+        return None
 
     def refuse_unless_shared(self) -> None:
         """Every process calls this, after the leader has opened the folder."""

@@ -16,14 +16,15 @@ def find_checkpoint(folder: RunFolder, identity: Callable[[], Identity], total_s
     """The checkpoint to go on from, if there is one. Nothing is changed yet."""
     path = next(intact_checkpoints(folder.path), None) if folder.resume else None
     if path is None and folder.resume is True:
-        raise UserError(
-            f"There is nothing to resume: {folder.path} has no usable checkpoint. Check output_dir, "
-            "or set resume_from_checkpoint=auto to start afresh in that case."
-        )
+        advice = "Check output_dir, or set resume_from_checkpoint=auto to start afresh in that case."
+        if folder.why_used(("adapter", "model")):
+            advice = "Its result is saved, so `tunekit chat` and `tunekit export` can open it."
+        raise UserError(f"There is nothing to resume: {folder.path} has no usable checkpoint. {advice}")
     if path is None and folder.resume and not folder.may_overwrite:  # it must be this run, which died before saving
         settings = recorded_settings(folder.path)
         is_foreign = settings is None and (folder.path / "config.yaml").exists()
-        folder.refuse_if_used(None if is_foreign else ("adapter", "model"))
+        if reason := folder.why_used(None if is_foreign else ("adapter", "model")):
+            raise UserError(reason)
         identity().refuse_changes(settings or {}, {}, folder.path)
     if path is None and (path := folder.load_path) and (fault := damage(path)):
         raise UserError(f"load_path {path} is not an intact checkpoint ({fault}). Name a folder in checkpoints/.")

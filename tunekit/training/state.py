@@ -26,10 +26,11 @@ from tunekit.checkpoint.state import checksums, read_optimizer, read_state, writ
 from tunekit.checkpoint.weights import WeightFiles, stored_name, write_pieces
 from tunekit.config.settings import Role, keys_with
 from tunekit.data.tokens.tokenizer import ChatTokenizer
-from tunekit.disk import publishing, sync
+from tunekit.disk import sync
 from tunekit.models.decoder import Decoder
 from tunekit.parallel.loss_scale import LossScale
 from tunekit.parallel.runner import Runner
+from tunekit.publishing import publishing
 from tunekit.training.events import call
 from tunekit.training.identity import Identity
 
@@ -75,7 +76,7 @@ class TrainState:
         with ExitStack() as stack:
             folder = None
             try:
-                folder = stack.enter_context(publishing(path)) if world.is_leader() else None
+                folder = stack.enter_context(publishing(path, replaces="all")) if world.is_leader() else None
             finally:
                 folder = world.gathered(folder)[0]
             if folder is None:

@@ -173,8 +173,7 @@ class Trainer:
         for hook in reversed(self.hooks):
             resources.callback(call, [hook], "close")
         self.engine.check_devices()
-        if world.is_leader():
-            self.folder.open(self.checkpointer.source)
+        self.folder.open(self.checkpointer.source)
         found = resume.find_checkpoint(self.folder, self._identity, self.total_steps) if world.is_leader() else None
         checkpoint, earlier = world.gathered(found)[0], None
         if checkpoint:

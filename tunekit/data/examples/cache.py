@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -17,11 +16,12 @@ from filelock import FileLock
 from tunekit.batch import Example, TokenSequence
 from tunekit.data.examples.findings import Findings
 from tunekit.data.examples.index import INDEX
-from tunekit.disk import cache_folder
+from tunekit.disk import cache_folder, checksum
 from tunekit.errors import UserError
+from tunekit.publishing import clear_abandoned, publishing
 from tunekit.text import read_json, write_json
 
-CACHE_VERSION = 2  # raise it when the layout changes, or the tokens that a row gives
+CACHE_VERSION = 3  # raise it when the layout changes, or the tokens that a row gives
 _KEEP_SECONDS = 30 * 24 * 3600
 _OURS = re.compile(r"v\d+-[0-9a-f]{32}|tunekit-partial-\w+")  # TUNEKIT_CACHE may name a folder that holds more
 
@@ -40,8 +40,6 @@ class TokenCache:
         self.entries: np.ndarray = np.fromfile(folder / "entries.bin", INDEX)
         self._offsets = np.fromfile(folder / "offsets.bin", "<i8")
         self._data = np.memmap(folder / "examples.bin", np.uint8, "r")
-        if len(self._offsets) != len(self.entries) + 1 or self._offsets[-1] != len(self._data):
-            raise ValueError("the files disagree in length")
 
     def example(self, number: int) -> Example:
         data = self._data[self._offsets[number] : self._offsets[number + 1]].tobytes()
@@ -62,12 +60,9 @@ def cached(key: str, prepare: Prepare) -> TokenCache:
         with FileLock(root.with_name("token-locks") / key[:2]):
             if found := _opened(folder):
                 return found
-            shutil.rmtree(folder, ignore_errors=True)
             _remove_unused(root)
-            with tempfile.TemporaryDirectory(dir=root, prefix="tunekit-partial-") as scratch:
-                (partial := Path(scratch, "cache")).mkdir()
-                _write(partial, prepare)
-                partial.rename(folder)
+            with publishing(folder, replaces="all") as new:
+                _write(new, prepare)
     except OSError as error:
         raise UserError(
             f"Cannot write the token cache in {root}: {error.strerror}. Set TUNEKIT_CACHE to another folder."
@@ -79,7 +74,7 @@ def _opened(folder: Path) -> TokenCache | None:
     with suppress(OSError):  # a read-only cache is still good
         os.utime(folder)
     try:
-        return TokenCache(folder)
+        return TokenCache(folder) if read_json(folder / "checksums.json") == _checksums(folder) else None
     except (OSError, TypeError, ValueError, UserError):  # absent or damaged
         return None
 
@@ -95,9 +90,15 @@ def _write(folder: Path, prepare: Prepare) -> None:
             entries.write(np.array(entry, INDEX).tobytes())
     np.array(offsets, "<i8").tofile(folder / "offsets.bin")
     write_json(folder / "findings.json", asdict(findings))
+    write_json(folder / "checksums.json", _checksums(folder))
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    return {name: checksum(folder / name) for name in ("examples.bin", "entries.bin", "offsets.bin", "findings.json")}
 
 
 def _remove_unused(root: Path) -> None:
+    clear_abandoned(root)
     for folder in root.iterdir():
         with suppress(OSError):  # another run may be removing it too
             if _OURS.fullmatch(folder.name) and time.time() - folder.stat().st_mtime > _KEEP_SECONDS:

@@ -1,5 +1,6 @@
 """Writes the trained model, and its adapter if it has one."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,10 +8,12 @@ from pathlib import Path
 from tunekit import world
 from tunekit.adapters.swap import adapters
 from tunekit.checkpoint.huggingface import Fetch
-from tunekit.disk import publishing, remove, writing
+from tunekit.checkpoint.state import saved_checkpoints
+from tunekit.disk import writing
 from tunekit.errors import UserError
 from tunekit.models.decoder import Decoder
 from tunekit.ops.device_memory import release_freed_memory
+from tunekit.publishing import publishing, withdraw
 from tunekit.terminal import console, note, warn
 from tunekit.training.hooks.base import Hook
 from tunekit.training.trainer import Trainer
@@ -56,7 +59,7 @@ class Save(Hook):
                     "on AutoModelForCausalLM the adapter would have no effect."
                 )
         if self._adapter_only:
-            remove(root / "model")  # that of a shorter run would no longer match the adapter
+            withdraw(root / "model")  # that of a shorter run would no longer match the adapter
             return
         with _saving(root / "model", trainer) as folder:
             trainer.checkpointer.save_model(
@@ -77,7 +80,13 @@ def _main_output(trainer: Trainer) -> str:
 
 @contextmanager
 def _saving(path: Path, trainer: Trainer) -> Iterator[Path]:
-    with writing(path, f"Make room. {trainer.folder.how_to_resume()}"), publishing(path) as folder:
+    advice = trainer.folder.how_to_resume()
+    if not saved_checkpoints(trainer.folder.path):
+        adapter = path.with_name("adapter")
+        export = shlex.join(["tunekit", "export", str(adapter), "--format", "hf", "--output", str(path)])
+        saved = f"The adapter is saved, and this merges it:\n  {export}"
+        advice = saved if path != adapter and adapter.is_dir() else "No checkpoint could be written either."
+    with writing(path, f"Make room. {advice}"), publishing(path, replaces="own files") as folder:
         yield folder
         trainer.tokenizer.save(folder)
         if path.parent != trainer.folder.path and path.name == _main_output(trainer):

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from tunekit.disk import replace_text, user_path
+from tunekit.disk import user_path
 from tunekit.errors import UserError
 from tunekit.history import Metrics
+from tunekit.publishing import replace_text
 from tunekit.terminal import note, warn
 from tunekit.training.hooks.base import Hook
 from tunekit.training.trainer import Trainer
