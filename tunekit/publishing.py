@@ -18,7 +18,13 @@ from tunekit.errors import UserError
 from tunekit.terminal import warn
 
 _MANIFEST = ".written.json"  # the checksum of each file that tunekit put into a result's folder
-_WEIGHTS = ("model*.safetensors*", "adapter_model.safetensors", "*.gguf", "*.onnx*")
+_SAFETENSORS = (
+    "model.safetensors",
+    "model-*-of-*.safetensors",
+    "model.safetensors.index.json",
+    "adapter_model.safetensors",
+)
+_WEIGHTS = (*_SAFETENSORS, "*.gguf", "*.onnx*")  # a runtime might load such a file in place of a new one
 
 
 @contextmanager
@@ -75,7 +81,8 @@ def replace_text(path: Path, text: str) -> None:
 def withdraw(folder: Path, successor: Path | None = None) -> None:
     """Delete a result's folder. What the user added or changed in it is kept, where possible in its `successor`."""
     theirs = _users_files(folder, successor) if folder.is_dir() else []
-    added = [each for each in theirs if successor and not (successor / each.name).exists() and not _is_weights(each)]
+    added = [each for each in theirs if successor and not (successor / each.name).exists()]
+    added = [each for each in added if not _matches(each, _WEIGHTS)]
     if changed := [each for each in theirs if each not in added]:
         (aside := _free_name(folder, "edited")).mkdir()
         for path in changed:
@@ -139,14 +146,13 @@ def _users_files(folder: Path, successor: Path | None) -> list[Path]:
     try:
         written = json.loads((folder / _MANIFEST).read_bytes())
     except (OSError, ValueError):  # from 0.1.0. Only the weights, and what would be written again, are surely ours.
-        written = {each.name: checksum(each) for each in successor.iterdir()} if successor else {}
-        entries = [each for each in entries if not _is_weights(each)]
+        written = json.loads((successor / _MANIFEST).read_bytes()) if successor else {}
+        entries = [each for each in entries if not _matches(each, _WEIGHTS if each.name in written else _SAFETENSORS)]
     return [each for each in entries if not each.is_file() or written.get(each.name) != checksum(each)]
 
 
-def _is_weights(path: Path) -> bool:
-    """A runtime might load such a file in place of the new ones."""
-    return any(fnmatch.fnmatch(path.name, pattern) for pattern in _WEIGHTS)
+def _matches(path: Path, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch.fnmatch(path.name, pattern) for pattern in patterns)
 
 
 def _copy_file(source: Path, target: Path) -> None:

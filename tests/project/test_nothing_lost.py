@@ -26,14 +26,16 @@ def test_resuming_a_finished_run_keeps_what_the_user_put_into_its_results(model_
     train(model_of("qwen2"))
     before = Path("out/model/model.safetensors").read_bytes()
     Path("out/model/notes").mkdir()
-    for name in ("model/notes/a.txt", "adapter/README.md", "model/generation_config.json"):
+    for name in ("model/notes/a.txt", "adapter/README.md", "model/generation_config.json", "model/my.gguf"):
         Path("out", name).write_text("mine")
     for manifest in Path("out").glob("*/.written.json") if from_0_1_0 else ():
         manifest.unlink()
     for length in (3, 4):
         train(model_of("qwen2"), RESUME, f"max_steps={length}")
     assert Path("out/model/notes/a.txt").read_text() == Path("out/adapter/README.md").read_text() == "mine"
-    assert [files(each) for each in Path("out").glob("*.edited*")] == [{"generation_config.json": b"mine"}]
+    assert [files(each) for each in Path("out").glob("*.edited*")] == [
+        {"generation_config.json": b"mine", "my.gguf": b"mine"}
+    ]
     assert Path("out/model/model.safetensors").read_bytes() != before
 
 
