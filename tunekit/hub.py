@@ -131,16 +131,8 @@ def upload(folder: Path, repo: str, *, public: bool) -> str:
         address = api.create_repo(repo, private=not public, exist_ok=True)
         api.upload_folder(repo_id=repo, folder_path=folder, ignore_patterns=[".*"], delete_patterns=list(_SUPERSEDED))
     except Exception as error:  # as in download
-        retry = shlex.join(
-            [
-                "hf",
-                "upload",
-                repo,
-                str(folder),
-                *["--private"] * (not public),
-                *(f"--delete={each}" for each in _SUPERSEDED),
-            ]
-        )
+        flags = ["--private"] * (not public) + [f"--delete={each}" for each in _SUPERSEDED]
+        retry = shlex.join(["hf", "upload", repo, str(folder), *flags])
         raise UserError(
             f"Could not upload to {repo} ({_first_line(error)}). The export is whole. Check the network and that your "
             f"token may write, then run: {retry}"

@@ -77,7 +77,7 @@ def check(
     from tunekit.recipe import Recipe
 
     with redirect_stdout(sys.stderr) if as_json else nullcontext():  # a user's own components may print
-        loaded = launch.load_for(module := Recipe(recipe), config, overrides, 1)
+        loaded = launch.load_for(chosen := Recipe(recipe), config, overrides, 1)
         # Only now, so that a mistake in the config is reported before torch is imported.
         from tunekit.cli import inputs
         from tunekit.export import Export
@@ -91,7 +91,7 @@ def check(
         inputs.show_without_data(loaded.cfg, absent + missing, as_json=as_json)
         return
     with redirect_stdout(sys.stderr) if as_json else nullcontext():
-        trainer = launch.build_loaded(module, loaded)
+        trainer = launch.build_loaded(chosen, loaded)
         if not isinstance(trainer, Trainer):
             raise UserError(f"{recipe} trains nothing, so there is nothing to check. Use `tunekit validate`.")
         if card:

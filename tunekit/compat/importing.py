@@ -78,9 +78,8 @@ def _from_torchtune(values: dict[str, Any], path: Path) -> Imported:
     torchtune.own_keys(values)  # refuses what is not supported
     recipe, defaults = recipe_for(values), default_values()
     native, notes = torchtune.translate(values, defaults, str(path))
-    used_up = (
-        files.variables(values) - defaults.keys() - (Recipe(str(bundled.RECIPES / recipe)).defaults or {}).keys()
-    )  # the user's variables
+    recipes_own = Recipe(str(bundled.RECIPES / recipe)).defaults or {}
+    used_up = files.variables(values) - defaults.keys() - recipes_own.keys()  # the user's variables
     config = {key: value for key, value in native.items() if key not in used_up}
     degrees = [value for keys, value in leaves(native.get("plan")) if set(keys) & set(DEGREES)]
     several = "--nproc" in read_text(path) or set(degrees) - {None, 1}  # torchtune's give their command in a comment

@@ -106,15 +106,12 @@ class Runner:
         norm = self.placement.owned_gradient_norm()
         *values, owned_norm = torch.stack([each.to(norm) for each in (*outputs.sums.values(), norm)]).tolist()
         own = dict(zip(outputs.sums, values, strict=True))
-        ranks = world.gathered_json((own, outputs.computed_tokens, owned_norm, flags()))
-        counted = [ranks[rank] for rank in self.mesh.loss_ranks]
-        sums, grad_norm = (
-            merged([each[0] for each in counted], sum),
-            float(np.hypot.reduce([each[2] for each in ranks])),
-        )
+        by_rank = world.gathered_json((own, outputs.computed_tokens, owned_norm, flags()))
+        all_sums, tokens, norms, all_flags = zip(*by_rank, strict=True)
+        sums = merged([all_sums[rank] for rank in self.mesh.loss_ranks], sum)
+        computed, grad_norm = sum(tokens[rank] for rank in self.mesh.loss_ranks), float(np.hypot.reduce(norms))
         overflowed = self._scales_loss and not self.loss_scale.accept(sums["loss"], grad_norm)
-        raised = merged([part for each in ranks for part in each[3]], max)
-        return Totals(sums, grad_norm, sum(each[1] for each in counted), raised, overflowed)
+        return Totals(sums, grad_norm, computed, merged([part for each in all_flags for part in each], max), overflowed)
 
     @torch.no_grad()
     def score(self, examples: Sequence[Example], objective: Objective) -> tuple[dict[str, float], list[np.ndarray]]:
